@@ -1,0 +1,1 @@
+"""Captioning networks, decoding and metrics in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""Tokeniser and vocabulary."""

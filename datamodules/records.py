@@ -1,0 +1,14 @@
+"""What every annotation reader returns."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(slots=True)
+class ImageRecord:
+    id: int | str  # COCO's number where there is one, else the image's name in the annotations
+    path: Path  # the image, or the file that holds its ready features
+    captions: list[str]  # as written
+    split: str

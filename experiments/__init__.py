@@ -1,0 +1,1 @@
+"""Recipes, the stage runner and the command line."""
