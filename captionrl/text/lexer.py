@@ -1,0 +1,59 @@
+"""Applying the tokeniser's rules to text."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from captionrl.text.rules import DIGIT_STAND_IN, LETTER_STAND_IN, MARK_STAND_IN, RULES
+
+_LINE_BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_WORD_SIGNS = re.compile("[\u02c2-\u02ff\u0375\u0384\u0385\u03f6\u055a-\u055f\u06dd\u06de\u06e9\u06fd\u06fe\u070f]")
+_EMOJI_MARKS = re.compile("[\u20d0-\u20ff\ufe00-\ufe0f\U000e0100-\U000e01ef]")
+# Spaces, and words that no rule treats specially: most of any text.
+_ORDINARY = re.compile(" +|(?!(?i:cannot|gonna|wanna|lemme|gimme|gotta) )([A-Za-z]+) ")
+
+
+class _StandIns(dict[int, str]):
+    """A table for `str.translate`, filled on demand. `re` has no Unicode classes, and listing them takes long."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        category = unicodedata.category(character)
+        if character in _LINE_BREAKS:
+            character = " "
+        elif character.isascii() or _EMOJI_MARKS.match(character):
+            pass
+        elif category[0] == "L":
+            character = LETTER_STAND_IN
+        elif category[0] == "M" or _WORD_SIGNS.match(character):
+            character = MARK_STAND_IN
+        elif category == "Nd":
+            character = DIGIT_STAND_IN
+        self[code] = character
+        return character
+
+
+_STAND_INS = _StandIns()
+_BREAKS_AS_SPACES = str.maketrans(dict.fromkeys("\n" + _LINE_BREAKS, " "))
+
+
+def lex(text: str, following: str = "") -> Iterator[str]:
+    """The lower-case tokens of `text`, punctuation included. Rules may look ahead into the `following` line."""
+    text = text.translate(_BREAKS_AS_SPACES)
+    shape = f"{text}\n{following}\n".translate(_STAND_INS)
+    position = 0
+    while position < len(text):
+        if ordinary := _ORDINARY.match(shape, position):
+            if ordinary[1]:
+                yield ordinary[1].lower()
+            position = ordinary.end()
+            continue
+        longest, end, token = position, position + 1, ""  # a character that no rule takes is dropped
+        for pattern, spell in RULES:
+            match = pattern.match(shape, position)
+            if match and match.end() > longest:
+                longest, end = match.end(), match.end(pattern.groups)
+                token = spell(text[position:end])
+        if token:
+            yield token.lower()
+        position = end
