@@ -1,6 +1,6 @@
 """What every annotation reader returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 SPLITS = ("train", "val", "test")
@@ -12,3 +12,10 @@ class ImageRecord:
     path: Path  # the image, or the file that holds its ready features
     captions: list[str]  # as written
     split: str
+
+
+@dataclass(slots=True)
+class Dataset:
+    images: list[ImageRecord]  # in the order of the annotations; every split has at least one
+    notices: list[str] = field(default_factory=list)  # one line each, for the user
+    ready_features: bool = False

@@ -1,0 +1,82 @@
+"""Reading captions from a file or a folder, in whichever format they come."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from captionrl.errors import UserError
+from datamodules.annotations.entries import Annotations, Entry, count, first_few, quote
+from datamodules.annotations.folders import read_file, read_folder
+from datamodules.annotations.given_splits import split_by_folder, split_by_lists, split_in_name
+from datamodules.records import ImageRecord
+
+
+def read_references(path: Path) -> list[ImageRecord]:
+    """Every image that has a caption. Its file need not exist, and its split is empty where the data gives none."""
+    with collection_paused():
+        return [
+            ImageRecord(entry.id, entry.source.parent / entry.name, entry.captions, entry.split)
+            for entry in read_annotations(path).entries
+        ]
+
+
+def read_annotations(path: Path) -> Annotations:
+    """The captions in a file or folder, with a unique id for each image."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder.")
+    path = path.absolute()
+    root = path if path.is_dir() else path.parent
+    parts = read_folder(path) if path.is_dir() else [read_file(path)]
+    for part in parts:
+        _add_given_splits(part, root, is_alone=len(parts) == 1)
+    entries = [entry for part in parts for entry in part.entries]
+    notices = [notice for part in parts for notice in part.notices]
+    if not any(entry.split for entry in entries):
+        split_by_folder(entries, [entry.name for entry in entries])
+    if bare := [entry.name for entry in entries if not entry.captions]:
+        notices.append(f"Left out {count(len(bare), 'image')} with no caption: {first_few(bare)}.")
+        entries = [entry for entry in entries if entry.captions]
+    if not entries:
+        raise UserError(f"{path}: every caption is empty.")
+    _make_ids_unique(entries, root)
+    return Annotations(parts[0].format, [file for part in parts for file in part.files], entries, notices)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """COCO makes millions of objects and no cycles. The garbage collector would scan them over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _add_given_splits(part: Annotations, root: Path, is_alone: bool) -> None:
+    if part.entries[0].split:
+        return
+    split = split_in_name(part.files[0], root) if part.files else ""
+    if split:
+        for entry in part.entries:
+            entry.split = split
+    elif is_alone:
+        split_by_lists(part, part.entries[0].source.parent)
+
+
+def _make_ids_unique(entries: list[Entry], root: Path) -> None:
+    """Where each split numbers or names its images afresh, falls back to names, and then to paths from `root`."""
+    if len({str(entry.id) for entry in entries}) == len(entries):
+        return
+    repeats_names = len({entry.name for entry in entries}) < len(entries)
+    folders = {source: source.parent.relative_to(root) for source in {entry.source for entry in entries}}
+    seen: dict[str, Entry] = {}
+    for entry in entries:
+        entry.id = (folders[entry.source] / entry.name).as_posix() if repeats_names else entry.name
+        first = seen.setdefault(entry.id, entry)
+        if first is not entry:
+            raise UserError(
+                f"{entry.source}: {quote(entry.name)} is also in {first.source.name}. Keep it in one split."
+            )

@@ -1,0 +1,51 @@
+"""Which columns of a table, or keys of a JSON object, hold the image, its captions and its split."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Best first: a table with `id` and `file_name` names its images by file.
+_IMAGE_NAMES = (
+    "filename", "imagefilename", "imagepath", "imgpath", "imagefile", "imgfile", "imagename", "imgname", "image", "img",
+    "filepath", "file", "path", "photo", "picture", "images", "imageid", "imgid", "cocoid", "photoid", "name", "id",
+)  # fmt: skip
+_CAPTION_NAMES = (
+    ("caption", "captiontext", "imagecaption"),
+    ("text", "sentence", "description", "comment", "raw", "reference", "alttext"),
+    ("title",),
+)
+_SPLIT_NAMES = ("split", "subset", "partition", "set")
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    image: int
+    captions: tuple[int, ...]
+    split: int | None
+
+
+class AmbiguousColumnsError(ValueError):
+    """More than one column could be meant. The reader adds the file and line."""
+
+
+def find_columns(header: Sequence[str]) -> Columns | None:
+    """The columns' places, whatever their case and spacing, or None if this is no header."""
+    names = [re.sub(r"[\W_]+", "", cell.lower()) for cell in header]
+    image = _best(names, _IMAGE_NAMES)
+    if image is None:
+        return None
+    kinds = [name.rstrip("0123456789").removesuffix("s") for name in names]  # caption_1, caption_2, captions
+    for equals in _CAPTION_NAMES:
+        captions = tuple(place for place, kind in enumerate(kinds) if kind in equals)
+        if len({kinds[place] for place in captions}) > 1:
+            rivals = " and ".join(repr(header[place].strip()) for place in captions)
+            raise AmbiguousColumnsError(f"{rivals} could each hold the captions. Rename the right one to 'caption'.")
+        if captions:
+            if names.count(names[image]) > 1:
+                raise AmbiguousColumnsError(f"more than one column is named {header[image].strip()!r}.")
+            return Columns(image, captions, _best(names, _SPLIT_NAMES))
+    return None
+
+
+def _best(names: list[str], wanted: Sequence[str]) -> int | None:
+    return next((names.index(name) for name in wanted if name in names), None)

@@ -1,0 +1,84 @@
+"""Splits that the data gives outside its annotation rows: in file names, in lists of images, and in folders."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from captionrl.errors import UserError
+from captionrl.images import is_image_name
+from datamodules.annotations.entries import SPLIT_WORDS, Annotations, Entry, normal_name, quote, read_text, stem_of
+
+_SPLIT_LIST = re.compile(rf"(?:flickr_?\d+k[._])?({'|'.join(SPLIT_WORDS)})_?(?:images|list|ids)?\.txt", re.IGNORECASE)
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def split_in_name(file: Path, root: Path) -> str:
+    """The split of `captions_val2017.json` or `train/metadata.csv`. Folders above `root` say nothing."""
+    for part in reversed(file.relative_to(root).parts):
+        splits = {SPLIT_WORDS[word] for word in words_of(part) if word in SPLIT_WORDS}
+        if splits:
+            return splits.pop() if len(splits) == 1 else ""
+    return ""
+
+
+def split_by_folder(entries: Sequence[Entry], paths: Sequence[str]) -> None:
+    """Splits images that lie in folders named train, val and test. Those outside them train.
+
+    COCO's `val2014` does not count: most of it is training data in Karpathy's split.
+    """
+    folders = [path.rpartition("/")[0] for path in paths]
+    splits = {
+        folder: next(
+            (SPLIT_WORDS[part] for part in reversed(folder.lower().split("/")) if part in SPLIT_WORDS), "train"
+        )
+        for folder in set(folders)
+    }
+    if len(set(splits.values())) > 1:
+        for entry, folder in zip(entries, folders, strict=True):
+            entry.split = splits[folder]
+
+
+def is_split_list(file: Path) -> bool:
+    """Whether it is named like `Flickr_8k.devImages.txt` or `train.txt`, and holds names without captions."""
+    if not _SPLIT_LIST.fullmatch(file.name):
+        return False
+    last = read_text(file).strip().rpartition("\n")[2]
+    return not re.search(r"[\t,;|#]", last) and (is_image_name(last) or " " not in last)
+
+
+def split_by_lists(annotations: Annotations, folder: Path) -> None:
+    """Applies the lists of images in `folder`. An image in none of them keeps its empty split."""
+    lists = [file for file in sorted(folder.glob("*.[tT][xX][tT]")) if is_split_list(file)]
+    if not lists:
+        return
+    by_stem: dict[str, list[Entry]] = {}
+    for entry in annotations.entries:
+        by_stem.setdefault(stem_of(entry.name).lower(), []).append(entry)
+    for file in lists:
+        split = split_in_name(file, folder)
+        for number, line in enumerate(read_text(file).split("\n"), 1):
+            if name := normal_name(line):
+                matches = by_stem.get(stem_of(name).lower(), [])
+                entry = _listed_entry(name, matches, f"{file}, line {number}")
+                if entry is None:
+                    entry = Entry(name, name, [], "", file, number)  # reported with the others that lack captions
+                    annotations.entries.append(entry)
+                if entry.split not in ("", split):
+                    raise UserError(f"{file}, line {number}: {quote(name)} is also in the {entry.split} split.")
+                entry.split = split
+    annotations.files += lists
+    if not any(entry.split == "train" for entry in annotations.entries):  # only held-out images are listed
+        for entry in annotations.entries:
+            entry.split = entry.split or "train"
+
+
+def _listed_entry(name: str, matches: list[Entry], place: str) -> Entry | None:
+    if len(matches) > 1:
+        exact = [entry for entry in matches if entry.name.lower() == name.lower()]
+        if len(exact) != 1:
+            raise UserError(f"{place}: {quote(name)} could be {quote(matches[0].name)} or {quote(matches[1].name)}.")
+        return exact[0]
+    return matches[0] if matches else None
