@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from captionrl.errors import UserError
 from captionrl.metrics.bleu import bleu_counts
 from captionrl.metrics.cider import IdfTable, cider_d
 from captionrl.metrics.rouge import rouge_l
@@ -18,6 +19,16 @@ from captionrl.text.special import PAD
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
 
 _WORD_PAIRS_PER_BATCH = 2_000_000
+
+
+def check_captions(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> None:
+    if isinstance(predictions, str) or not all(isinstance(caption, str) for caption in predictions):
+        raise UserError("Predictions must be a list of strings, one for each image.")
+    if len(predictions) != len(references):
+        raise UserError(f"There are {len(predictions)} predictions but references for {len(references)} images.")
+    for index, captions in enumerate(references):
+        if isinstance(captions, str) or len(captions) == 0 or not all(isinstance(text, str) for text in captions):
+            raise UserError(f"references[{index}] must be a list of one or more strings, not {captions!r:.80}.")
 
 
 class _Batch(NamedTuple):
@@ -31,11 +42,19 @@ class Corpus:
     """One prediction and some references for each image, tokenised once for all metrics."""
 
     def __init__(self, predictions: Sequence[str], references: Sequence[Sequence[str]]) -> None:
+        check_captions(predictions, references)
+        if len(predictions) == 0:
+            raise UserError("There are no captions to score.")
         all_references = list(chain.from_iterable(references))
         self.by_character = is_unspaced(all_references)
         self.predictions = tokenize_all(predictions, self.by_character)
         self.references = tokenize_all(all_references, self.by_character)
         self.reference_counts = [len(captions) for captions in references]
+
+    def texts(self) -> tuple[list[str], list[list[str]]]:
+        """The predictions and each image's references, as tokens joined by spaces."""
+        references = map(" ".join, self.references)
+        return list(map(" ".join, self.predictions)), [list(islice(references, n)) for n in self.reference_counts]
 
     def bleu_counts(self) -> Tensor:
         return self._words.per_image(lambda batch: bleu_counts(*batch[:3], present=batch.present)).double()

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
+from captionrl.errors import unknown
+from captionrl.metrics import java
 from captionrl.metrics.bleu import bleu_from_counts
 from captionrl.metrics.corpus import Corpus
 from captionrl.metrics.diagnostics import describe
@@ -10,27 +14,64 @@ from captionrl.metrics.diagnostics import describe
 METRICS = ("bleu", "meteor", "rouge", "cider", "spice")
 DEFAULT_METRICS = ("bleu", "rouge", "cider")
 BLEU_NAMES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4")
+ONE_IMAGE_NOTE = "CIDEr is always 0 for one image: it weighs words by how rare they are among the images scored."
 
 
 @dataclass
 class Scores:
+    """Scores on the official scale, by name. `notes` are for the user: they say why a metric is missing, say."""
+
     corpus: dict[str, float] = field(default_factory=dict)
-    per_image: dict[str, list[float]] = field(default_factory=dict)  # in the order of the predictions
-    notes: list[str] = field(default_factory=list)  # to show to the user
+    per_image: dict[str, list[float]] = field(default_factory=dict, repr=False)  # in the order of the predictions
+    notes: list[str] = field(default_factory=list)
+    # Corpus BLEU is no mean of per-image values, so resampling images needs each image's counts.
+    bleu_counts: Tensor | None = field(default=None, repr=False, compare=False)
 
 
 def score_captions(
-    predictions: Sequence[str], references: Sequence[Sequence[str]], metrics: Iterable[str] = DEFAULT_METRICS
+    predictions: Sequence[str], references: Sequence[Sequence[str]], metrics: Iterable[str] | str = DEFAULT_METRICS
 ) -> Scores:
+    """Score one raw caption for each image against that image's raw references, as pycocoevalcap would.
+
+    `metrics` names any of bleu, meteor, rouge, cider and spice, as a list or joined by commas. METEOR and SPICE need
+    Java; if one cannot run, a note says why and the others are still returned.
+    """
+    chosen = parse_metrics(metrics)
     corpus = Corpus(predictions, references)
-    scores = Scores()
-    if "bleu" in metrics:
-        counts = corpus.bleu_counts()
-        scores.corpus.update(zip(BLEU_NAMES, bleu_from_counts(counts.sum(0)).tolist(), strict=True))
-        scores.per_image.update(zip(BLEU_NAMES, bleu_from_counts(counts).T.tolist(), strict=True))
-    for metric, name, compute in (("rouge", "ROUGE-L", corpus.rouge), ("cider", "CIDEr", corpus.cider)):
-        if metric in metrics:
-            values = compute()
+    scores = Scores(notes=_notes(corpus))
+    for metric in chosen:
+        if metric == "bleu":
+            counts = scores.bleu_counts = corpus.bleu_counts()
+            scores.corpus.update(zip(BLEU_NAMES, bleu_from_counts(counts.sum(0)).tolist(), strict=True))
+            scores.per_image.update(zip(BLEU_NAMES, bleu_from_counts(counts).T.tolist(), strict=True))
+        elif metric in ("rouge", "cider"):
+            name, values = ("ROUGE-L", corpus.rouge()) if metric == "rouge" else ("CIDEr", corpus.cider())
             scores.corpus[name], scores.per_image[name] = values.mean().item(), values.tolist()
+        else:
+            name, compute = ("METEOR", java.meteor) if metric == "meteor" else ("SPICE", java.spice)
+            try:
+                scores.corpus[name], scores.per_image[name] = compute(*corpus.texts())
+            except java.Unavailable as reason:
+                scores.notes.append(f"{name} was left out: {reason}")
+    if "cider" in chosen and len(predictions) == 1:
+        scores.notes.append(ONE_IMAGE_NOTE)
     scores.corpus |= describe(corpus.predictions)
     return scores
+
+
+def parse_metrics(metrics: Iterable[str] | str) -> list[str]:
+    """The metrics that were asked for, in the order of the usual table."""
+    names = [name.strip().lower() for name in (metrics.split(",") if isinstance(metrics, str) else metrics)]
+    for name in names:
+        if name not in METRICS:
+            raise unknown("metric", name, METRICS)
+    return [name for name in METRICS if name in names]
+
+
+def _notes(corpus: Corpus) -> list[str]:
+    notes = []
+    if corpus.by_character:
+        notes.append("The references are written without spaces between words, so all text was scored by character.")
+    if empty := corpus.predictions.count([]):
+        notes.append(f"Predictions without any word: {empty:,} of {len(corpus.predictions):,}.")
+    return notes

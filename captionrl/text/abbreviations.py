@@ -21,6 +21,19 @@ LEADING_UNLESS_ALL_CAPITALS = "mfg mtg"
 
 BEFORE_A_NUMBER = "art ca fig figs no nos op pp prop"
 
+ALL = frozenset(
+    word
+    for words in (
+        CLOSING,
+        CLOSING_IF_CAPITALISED,
+        CLOSING_UNLESS_ALL_CAPITALS,
+        LEADING,
+        LEADING_UNLESS_ALL_CAPITALS,
+        BEFORE_A_NUMBER,
+    )
+    for word in words.split()
+)
+
 # One of these, capitalised, after a single letter and a stop shows that the stop ended a sentence.
 SENTENCE_OPENERS = """
     a about according additionally after an as at but earlier he her here however if in it last many more mr. ms. now

@@ -2,15 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
 
-from captionrl.text.rules import DIGIT_STAND_IN, LETTER_STAND_IN, MARK_STAND_IN, RULES
+from captionrl.text import abbreviations
+from captionrl.text.rules import DIGIT_STAND_IN, LETTER_STAND_IN, MARK_STAND_IN, RULES, SPLIT_WORDS
 
 _LINE_BREAKS = "\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _WORD_SIGNS = re.compile("[\u02c2-\u02ff\u0375\u0384\u0385\u03f6\u055a-\u055f\u06dd\u06de\u06e9\u06fd\u06fe\u070f]")
 _EMOJI_MARKS = re.compile("[\u20d0-\u20ff\ufe00-\ufe0f\U000e0100-\U000e01ef]")
-# Spaces, and words that no rule treats specially: most of any text.
-_ORDINARY = re.compile(" +|(?!(?i:cannot|gonna|wanna|lemme|gimme|gotta) )([A-Za-z]+) ")
+# pycocoevalcap also lists brackets, but in capitals, which its lower-cased tokens never match.
+_PUNCTUATION = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
+# A short cut past the rules for most of any text: spaces, or a word with at most a comma or full stop after it.
+_PLAIN = re.compile(r" +|([A-Za-z]+)([.,]?)[ \n](?!\.)")
 
 
 class _StandIns(dict[int, str]):
@@ -37,23 +39,37 @@ _STAND_INS = _StandIns()
 _BREAKS_AS_SPACES = str.maketrans(dict.fromkeys("\n" + _LINE_BREAKS, " "))
 
 
-def lex(text: str, following: str = "") -> Iterator[str]:
-    """The lower-case tokens of `text`, punctuation included. Rules may look ahead into the `following` line."""
-    text = text.translate(_BREAKS_AS_SPACES)
-    shape = f"{text}\n{following}\n".translate(_STAND_INS)
+def lex(text: str, following: str = "") -> list[str]:
+    """The lower-case tokens of `text`, without punctuation. Rules may look ahead into the `following` line."""
+    if not text.isprintable():
+        text = text.translate(_BREAKS_AS_SPACES)
+    shape = f"{text}\n{following}\n"
+    if not (shape.isascii() and following.isprintable()):
+        shape = shape.translate(_STAND_INS)
+    tokens = []
     position = 0
     while position < len(text):
-        if ordinary := _ORDINARY.match(shape, position):
-            if ordinary[1]:
-                yield ordinary[1].lower()
-            position = ordinary.end()
-            continue
-        longest, end, token = position, position + 1, ""  # a character that no rule takes is dropped
-        for pattern, spell in RULES:
-            match = pattern.match(shape, position)
-            if match and match.end() > longest:
-                longest, end = match.end(), match.end(pattern.groups)
-                token = spell(text[position:end])
-        if token:
-            yield token.lower()
-        position = end
+        token, position = _plain_token(shape, position) or _longest_token(text, shape, position)
+        if token and token not in _PUNCTUATION:
+            tokens.append(token)
+    return tokens
+
+
+def _plain_token(shape: str, position: int) -> tuple[str, int] | None:
+    match = _PLAIN.match(shape, position)
+    if match is None:
+        return None
+    word = (match[1] or "").lower()
+    if word in SPLIT_WORDS or (match[2] == "." and (len(word) == 1 or word in abbreviations.ALL)):
+        return None
+    return word, match.end()
+
+
+def _longest_token(text: str, shape: str, position: int) -> tuple[str, int]:
+    longest, end, token = position, position + 1, ""  # a character that no rule takes is dropped
+    for pattern, spell in RULES:
+        match = pattern.match(shape, position)
+        if match and match.end() > longest:
+            longest, end = match.end(), match.end(pattern.groups)
+            token = spell(text[position:end])
+    return token.lower(), end

@@ -11,8 +11,9 @@ from captionrl.text import abbreviations
 
 LETTER_STAND_IN, MARK_STAND_IN, DIGIT_STAND_IN = "é", "\u0301", "\u0660"
 NO_BREAK_SPACE = "\xa0"
+SPLIT_WORDS = frozenset(["cannot", "gimme", "gonna", "gotta", "lemme", "wanna"])  # after their third letter
 BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
-RESPELT_SIGNS = {
+_RESPELT_SIGNS = {
     **BRACKETS,
     **dict.fromkeys("\x80¤₠€", "$"),
     **{"¢": "cents", "£": "#", "¼": "1/4", "½": "1/2", "¾": "3/4", "⅓": "1/3", "⅔": "2/3"},
@@ -90,7 +91,7 @@ _TAG_NAME = "[A-Za-z][A-Za-z0-9_:.-]*"
 _TAG_ATTRIBUTE = f""" +{_TAG_NAME}(?: *= *(?:'[^'\n]*'|"[^"\n]*"))?"""
 _TAG = f"<(?:[!?][A-Za-z-][^>\n]*|{_TAG_NAME}(?:{_TAG_ATTRIBUTE})* */?|/{_TAG_NAME}) *>"
 _URL_PATH = '[^ \t\n"<>|()]+[^ \t\n"<>|.!?(){},-]'
-_EMAIL_PART = '[^ \t\n"<>|().\xa0]+'
+_EMAIL_PART = '[^ \t\n"<>|(){}.\xa0]+'
 
 _CLOSING_ABBREVIATION = "|".join(
     [
@@ -118,10 +119,7 @@ _SIGNS = (
 RULES = (
     _rule(r"(?i:c\+\+|[cf]#)"),
     # Contractions
-    _rule("(?i:(can)not)"),
-    _rule("(?i:(gon|wan)na)"),
-    _rule("(?i:(lem|gim)me)"),
-    _rule("(?i:(got)ta)"),
+    _rule(f"(?={_any_case(' '.join(SPLIT_WORDS))})(...)(?i:not|..)"),
     _rule("(?i:('t)(?:is|was))"),
     _rule(_TAG, _as_one_token),
     _rule("&(?i:md|mdash|ndash);|[\x96\x97–—―]", lambda _: "--"),
@@ -142,7 +140,7 @@ RULES = (
     _rule(f"(?i:https?)://{_URL_PATH}"),
     _rule(f'(?i:www)\\.(?:[^ \t\n"<>|.!?(){{}},]+\\.)+[A-Za-z]{{2,4}}(?:/{_URL_PATH})?'),
     _rule(f"(?:[^ \t\n\"`'<>|.!?(){{}}$,-_]+\\.)+(?i:com|net|org|edu)(?:/{_URL_PATH})?"),
-    _rule(f'(?:<|(?i:&lt;))?[A-Za-z0-9][^ \t\n"<>|()\xa0]*@(?:{_EMAIL_PART}\\.)*{_EMAIL_PART}>?'),
+    _rule(f'(?:<|(?i:&lt;))?[A-Za-z0-9][^ \t\n"<>|(){{}}\xa0]*@(?:{_EMAIL_PART}\\.)*{_EMAIL_PART}>?'),
     _rule(f"@[A-Za-z_][A-Za-z_0-9]*|#{_WORD_START}+"),
     _rule(f"({_CLITIC}|{_NOT})[^A-Za-z]", _plain_quotes),
     # Numbers
@@ -189,11 +187,15 @@ RULES = (
     _rule(_CLITIC, _plain_quotes),
     _rule(_NOT, _plain_quotes),
     _rule("''?|(?i:&apos;)|[`\x91-\x94‘-‟‹›«»]{1,2}", _plain_quotes),
-    _rule(_SIGNS, _respell(RESPELT_SIGNS)),
+    _rule(_SIGNS, _respell(_RESPELT_SIGNS)),
     _rule("(?i:&nbsp;)", lambda _: ""),
 )
 
-# Where a rule above reaches over a space, the text before that space matches this.
+# Where a rule above reaches over a space, the text on one side of that space matches this.
 LOOKS_PAST_SPACE = re.compile(
-    f"<|(?:\\d|\\d\\)|(?<![A-Za-z])[A-Za-z]\\.|{_NUMBER_ABBREVIATION}\\.|[-'’.]..?\\.)$",
+    r"<"  # a tag
+    r"|\d\)?$"  # a fraction or telephone number
+    rf"|(?:^|[^A-Za-z])(?:[A-Za-z]|{_NUMBER_ABBREVIATION})\.$"  # an initial or "No. 5"
+    r"|['’]..?.?\.$"  # the same after a clitic
+    r"|^\.\d"  # perhaps the end of a spaced ellipsis
 )

@@ -21,6 +21,8 @@ _LONGEST_MEAN_WORD = 5
 def is_unspaced(texts: Sequence[str]) -> bool:
     """Whether most of these captions are in a script without spaces and have not been segmented into words."""
     sample = texts[:: len(texts) // _SAMPLE + 1]
+    if not UNSPACED_RUN.search("".join(sample)):
+        return False
     words = [word for text in sample for word in text.split()]
     unspaced_lengths = [len(characters(run)) for word in words if (run := "".join(UNSPACED_RUN.findall(word)))]
     if sum(unspaced_lengths) <= len(words) - len(unspaced_lengths):

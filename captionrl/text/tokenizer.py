@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from functools import lru_cache
+from itertools import chain
 
 from captionrl.text.lexer import lex
-from captionrl.text.rules import BRACKETS, LOOKS_PAST_SPACE, NO_BREAK_SPACE
+from captionrl.text.rules import BRACKETS, LOOKS_PAST_SPACE, NO_BREAK_SPACE, SPLIT_WORDS
 from captionrl.text.scripts import UNSPACED_RUN, is_unspaced, space_out
 
 __all__ = ["detokenize", "is_unspaced", "tokenize", "tokenize_all"]
 
-# pycocoevalcap also lists brackets, but in capitals, which its lower-cased tokens never match.
-_PUNCTUATION = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
-
 
 def tokenize(text: str) -> list[str]:
     """The official tokens of one caption: in lower case and without punctuation."""
-    return _words(text)
+    return lex(text)
 
 
 def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[str]]:
@@ -32,17 +30,18 @@ def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[
         try:
             tokens.append(list(chain.from_iterable(map(tokens_of, line.split(" ")))))
         except _NeedsContext:
-            following = (lines[later] for later in range(index + 1, len(lines)))
-            tokens.append(_words(line, "".join(islice(filter(str.strip, following), 1))))
+            tokens.append(lex(line, _text_after(lines, index)))
     return tokens
 
 
-def _words(text: str, following: str = "") -> list[str]:
-    return [token for token in lex(text, following) if token not in _PUNCTUATION]
+def _text_after(lines: list[str], index: int) -> str:
+    """The lines after this one, up to the first that is not blank."""
+    last = next((later for later in range(index + 1, len(lines)) if lines[later].strip()), index)
+    return "\n".join(lines[index + 1 : last + 1])
 
 
 class _NeedsContext(Exception):
-    """This chunk's tokens may depend on what follows it."""
+    """This chunk's tokens may depend on its neighbours."""
 
 
 class _ChunkTokens(dict[str, list[str]]):
@@ -51,7 +50,7 @@ class _ChunkTokens(dict[str, list[str]]):
     def __missing__(self, chunk: str) -> list[str]:
         if not chunk.isalpha() and LOOKS_PAST_SPACE.search(chunk):
             raise _NeedsContext
-        tokens = self[chunk] = _words(chunk + " ")
+        tokens = self[chunk] = lex(chunk + " ")
         return tokens
 
 
@@ -59,25 +58,36 @@ _BRACKET_OF = {name: bracket for bracket, name in BRACKETS.items()}
 _BRACKET_NAME = re.compile("|".join(_BRACKET_OF))
 _JOINS_PREVIOUS = frozenset(["'s", "'m", "'d", "'re", "'ve", "'ll", "n't", "%", "-rrb-", "-rsb-", "-rcb-"])
 _JOINS_NEXT = frozenset(["$", "#", "'t", "y'", "l'", "d'", "j'", "-lrb-", "-lsb-", "-lcb-"])
-_SPLIT_WORDS = frozenset([("can", "not"), ("gon", "na"), ("wan", "na"), ("got", "ta"), ("lem", "me"), ("gim", "me")])
 
 
 def detokenize(tokens: Sequence[str], by_character: bool = False) -> str:
     """Tokens as a person would write them, in a way that `tokenize` reads back as the same tokens."""
     pieces: list[str] = []
-    start = 0  # of the tokens in the last piece
+    start = 0  # the first token of the last piece
     for index, token in enumerate(tokens):
-        text = _BRACKET_NAME.sub(lambda name: _BRACKET_OF[name[0]], token).replace(NO_BREAK_SPACE, " ")
-        previous = tokens[index - 1]
-        if index and by_character and (UNSPACED_RUN.match(previous) or UNSPACED_RUN.match(token)):
-            pieces[-1] += text
-        elif (
-            index
-            and (token in _JOINS_PREVIOUS or previous in _JOINS_NEXT or (previous, token) in _SPLIT_WORDS)
-            and tokenize_all([pieces[-1] + text], by_character) == [list(tokens[start : index + 1])]
-        ):
+        text = _written(token)
+        if index and _attaches(pieces[-1] + text, list(tokens[start : index + 1]), by_character):
             pieces[-1] += text
         else:
             pieces.append(text)
             start = index
     return " ".join(pieces)
+
+
+def _attaches(joined: str, tokens: list[str], by_character: bool) -> bool:
+    """Whether the last of `tokens` follows the others without a space, which would give `joined`."""
+    previous, token = tokens[-2:]
+    if by_character and (UNSPACED_RUN.match(previous) or UNSPACED_RUN.match(token)):
+        return True
+    usual = token in _JOINS_PREVIOUS or previous in _JOINS_NEXT or previous + token in SPLIT_WORDS
+    return usual and tokenize_all([joined], by_character) == [tokens]
+
+
+@lru_cache(maxsize=2**16)
+def _written(token: str) -> str:
+    if token.isalnum():
+        return token
+    text = _BRACKET_NAME.sub(lambda name: _BRACKET_OF[name[0]], token).replace(NO_BREAK_SPACE, " ")
+    # A few tokens hold together only with their capitals, such as "M&M" and "Mass.".
+    spellings = (text, text.capitalize(), text.upper())
+    return next((spelling for spelling in spellings if tokenize(spelling) == [token]), text)
