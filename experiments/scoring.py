@@ -1,0 +1,148 @@
+"""What `captionrl score` does: scoring a results file against a file or folder of references."""
+
+import csv
+import io
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from captionrl.errors import UserError, unknown
+from captionrl.files import atomic_write, write_json
+from captionrl.metrics.bootstrap import Difference, paired_bootstrap
+from captionrl.metrics.scores import DEFAULT_METRICS, Scores, parse_metrics, score_captions
+from datamodules.annotations import collection_paused, read_references
+from datamodules.annotations.entries import SPLIT_WORDS, count, first_few
+from datamodules.records import ImageRecord
+from experiments.predictions import captions_by_id
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass
+class FileScores:
+    corpus: dict[str, float]
+    per_image: dict[int | str, dict[str, float]]  # by image id, in the order of the references
+    captions: dict[int | str, str]
+    against: dict[str, float]  # the second file's corpus scores, if there is one
+    comparison: dict[str, Difference]  # this file minus the second
+    notes: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        printed: dict[str, Any] = {**self.corpus, "images": len(self.captions)}
+        if self.against:
+            printed["against"] = self.against
+            printed["comparison"] = {name: asdict(difference) for name, difference in self.comparison.items()}
+        return printed
+
+
+def score_files(
+    predictions_path: Path | str,
+    references_path: Path | str,
+    metrics: Iterable[str] | str = DEFAULT_METRICS,
+    against: Path | str | None = None,
+    split: str | None = None,
+    subset: bool = False,
+) -> FileScores:
+    """Score a results file in COCO's layout against any annotations that `captionrl inspect` reads.
+
+    Every reference image of `split` needs exactly one prediction. Without `split`, that goes for each split that has
+    any prediction. `subset` scores only the images that have one. `against` is a second results file for the same
+    images, compared by a paired bootstrap. `metrics` is as in `captionrl.metrics.score_captions`.
+    """
+    metrics = parse_metrics(metrics)
+    with collection_paused():
+        records = read_references(Path(references_path))
+        captions = captions_by_id(Path(predictions_path), records)
+        chosen, notes = _choose_images(records, captions, split)
+        if subset:
+            chosen, notes = _only_predicted(chosen, captions, notes)
+        _require_all(chosen, captions, predictions_path, "Add them, or score only the others with --subset.")
+        rivals = {}
+        if against is not None:
+            rivals = captions_by_id(Path(against), records)
+            _require_all(chosen, rivals, against, "A comparison needs the same images in both files.")
+
+        scores = _score(chosen, captions, metrics)
+        result = FileScores(
+            corpus=scores.corpus,
+            per_image={
+                record.id: {name: values[index] for name, values in scores.per_image.items()}
+                for index, record in enumerate(chosen)
+            },
+            captions={record.id: captions[record.id] for record in chosen},
+            against={},
+            comparison={},
+            notes=notes + scores.notes,
+        )
+        if against is not None:
+            rival_scores = _score(chosen, rivals, metrics)
+            result.against, result.comparison = rival_scores.corpus, paired_bootstrap(scores, rival_scores)
+            result.notes += [f"{against}: {note}" for note in rival_scores.notes if note not in scores.notes]
+    return result
+
+
+def _score(records: list[ImageRecord], captions: dict[int | str, str], metrics: list[str]) -> Scores:
+    return score_captions([captions[record.id] for record in records], [record.captions for record in records], metrics)
+
+
+def _choose_images(
+    records: list[ImageRecord], predicted: Collection[int | str], split: str | None
+) -> tuple[list[ImageRecord], list[str]]:
+    """The records of the split that was asked for, or else of those that were predicted, and what to tell the user."""
+    available = {record.split for record in records}
+    if split is None:
+        splits = {record.split for record in records if record.id in predicted}
+    elif available == {""}:
+        raise UserError("The references have no splits. Leave out --split.")
+    else:
+        splits = {SPLIT_WORDS.get(split.lower(), split)}
+        if not splits <= available - {""}:
+            raise unknown("split", split, available - {""})
+    chosen = [record for record in records if record.split in splits]
+    if len(chosen) == len(records):
+        return chosen, []
+    names = " and ".join(sorted(name or "unassigned" for name in splits))
+    notes = [f"Using the {names} references: {len(chosen):,} of {count(len(records), 'image')}."]
+    if outside := len(predicted) - sum(record.id in predicted for record in chosen):
+        notes.append(f"Left out {count(outside, 'prediction')} for other splits.")
+    return chosen, notes
+
+
+def _only_predicted(
+    records: list[ImageRecord], predicted: Collection[int | str], notes: list[str]
+) -> tuple[list[ImageRecord], list[str]]:
+    missing = [str(record.id) for record in records if record.id not in predicted]
+    if len(missing) == len(records):
+        raise UserError("None of the predictions is for an image of this split.")
+    if missing:
+        notes = [*notes, f"Left out {count(len(missing), 'image')} with no prediction: {first_few(missing)}."]
+    return [record for record in records if record.id in predicted], notes
+
+
+def _require_all(records: list[ImageRecord], predicted: Collection[int | str], path: Path | str, advice: str) -> None:
+    if missing := [str(record.id) for record in records if record.id not in predicted]:
+        share = f"{len(missing):,} of {count(len(records), 'image')}"
+        raise UserError(f"{path}: no prediction for {share}: {first_few(missing)}. {advice}")
+
+
+def write_per_image(scores: FileScores, path: Path | str) -> None:
+    """Write each image's id, caption and scores: as JSON if the name ends in `.json`, else as CSV."""
+    path = Path(path)
+    rows = [{"image_id": image, "caption": scores.captions[image], **row} for image, row in scores.per_image.items()]
+    try:
+        if path.suffix.lower() == ".json":
+            write_json(path, rows)
+            return
+        table = io.StringIO()
+        csv.writer(table).writerows([rows[0].keys(), *(map(_as_text, row.values()) for row in rows)])
+        with atomic_write(path) as file:
+            file.write(table.getvalue().encode("utf-8-sig", errors="backslashreplace"))  # Excel needs the mark
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from error
+
+
+def _as_text(cell: object) -> object:
+    """Keep a spreadsheet from running a caption or an image's name as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell
