@@ -1,7 +1,6 @@
 """Fetching and unpacking the public data sets."""
 
 import shutil
-import sys
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 from filelock import FileLock, Timeout
 
 from captionrl.errors import UserError
+from captionrl.progress import notice
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ ARCHIVES = {
     "flickr30k": (Archive(_KARPATHY, 37 * _MB, 40 * _MB, "dataset_flickr30k.json"),),
     "coco": (
         Archive(_KARPATHY, 37 * _MB, 150 * _MB, "dataset_coco.json"),
-        Archive(f"{_COCO}/train2014.zip", 13_500 * _MB, 13_600 * _MB, "train2014", holds_images=True),
+        Archive(f"{_COCO}/train2014.zip", 13_510 * _MB, 13_600 * _MB, "train2014", holds_images=True),
         Archive(f"{_COCO}/val2014.zip", 6_650 * _MB, 6_700 * _MB, "val2014", holds_images=True),
     ),
 }
@@ -87,7 +87,7 @@ def _lock(folder: Path) -> FileLock:
     try:
         lock.acquire(blocking=False)
     except Timeout:
-        print(f"Waiting for another process that is filling {folder}.", file=sys.stderr)
+        notice(f"Waiting for another process that is filling {folder}.")
     else:
         lock.release()
     return lock
@@ -98,7 +98,7 @@ def _announce(name: str, folder: Path, missing: list[Archive]) -> None:
     if downloads:
         # Each archive is deleted once it is unpacked, so only one is on the disk at a time.
         _require_space(folder, sum(archive.unpacked_size for archive in missing) + max(downloads))
-        print(f"Downloading {name}, about {_readable(sum(downloads))}, to {folder}.", file=sys.stderr)
+        notice(f"Downloading {name}, about {_readable(sum(downloads))}, to {folder}.")
 
 
 def _require_space(folder: Path, needed: int) -> None:
@@ -159,6 +159,6 @@ def _unpack(archive: Archive, zip_path: Path, staging: Path) -> Path:
         if not kept:
             raise zipfile.BadZipFile(f"it has no {archive.provides}")
         _require_space(zip_path.parent, sum(member.file_size for member in kept))
-        print(f"Unpacking {archive.name}.", file=sys.stderr)
+        notice(f"Unpacking {archive.name}.")
         contents.extractall(staging, kept)
     return staging / archive.provides if provided else staging

@@ -15,7 +15,9 @@ from datamodules.annotations.given_splits import split_in_name, words_of
 from datamodules.ready_features import ARRAY_SUFFIXES, feature_key, is_feature_table, table_keys
 
 # A folder with such a name keeps its images in a neighbour, as COCO's `annotations` and `Flickr8k_text` do.
-_ANNOTATION_FOLDERS = frozenset(("annotation", "annotations", "captions", "karpathy", "labels", "metadata", "text"))
+_ANNOTATION_FOLDERS = frozenset(
+    ("annotation", "annotations", "caption", "captions", "karpathy", "labels", "metadata", "text")
+)
 
 Index = dict[str, list[str]]  # the files that a key could mean
 
@@ -54,8 +56,7 @@ def locate_images(entries: list[Entry], root: Path) -> list[str | None]:
         taken = set(paths)
         for place in moved:
             entry = entries[place]
-            candidates = index.get(_folded(entry.name.rpartition("/")[2])) or _by_number_or_stem(entry, index)
-            paths[place] = _choose(entry, [path for path in candidates if path not in taken], root)
+            paths[place] = _choose(entry, [path for path in _moved_images(entry, index) if path not in taken], root)
     _require_distinct(entries, paths)
     return paths
 
@@ -68,10 +69,11 @@ def locate_features(entries: list[Entry], where: Path, cache_dir: Path) -> list[
     for table in tables:
         for key in dict.fromkeys(table_keys(Path(table), cache_dir)):
             index.setdefault(key, []).append(table)
-    paths = []
-    for entry in entries:
-        candidates = index.get(feature_key(entry.id)) or index.get(feature_key(entry.name), [])
-        paths.append(_choose(entry, candidates, where, "Name the right folder or file with features=."))
+    if _go_by_name(entries, index, where):
+        for entry in entries:
+            entry.id = entry.name  # the id is all that `read_features` has to find a table's row with
+    advice = "Name the right folder or file with features=."
+    paths = [_choose(entry, _look_up(index, entry, feature_key(entry.id)), where, advice) for entry in entries]
     # A table's rows are told apart by key, and an array file has only one.
     _require_distinct(
         entries, [path and f"{path} ({feature_key(e.id)})" for e, path in zip(entries, paths, strict=True)]
@@ -102,18 +104,40 @@ def _files(root: Path) -> Iterator[str]:
 def _index(paths: Iterable[str], by_name: bool) -> Index:
     index: Index = {}
     for path in paths:
-        name = path.rpartition("/")[2]
-        index.setdefault(feature_key(stem_of(name)), []).append(path)
-        if by_name:
-            index.setdefault(_folded(name), []).append(path)
+        folder, name = _last_two(path)
+        key = feature_key(stem_of(name))
+        for alias in {key, _folded(name)} if by_name else {key}:
+            index.setdefault(alias, []).append(path)
+            index.setdefault(f"{folder}/{alias}", []).append(path)  # thousands of folders may each hold a `1.jpg`
     return index
 
 
-def _by_number_or_stem(entry: Entry, index: Index) -> list[str]:
-    """For names without a suffix, and for COCO, whose 2014 and 2017 releases name the same image differently."""
+def _last_two(path: str) -> tuple[str, str]:
+    folders, _, name = path.rpartition("/")
+    return _folded(folders.rpartition("/")[2]), name
+
+
+def _look_up(index: Index, entry: Entry, key: str) -> list[str]:
+    return index.get(f"{_last_two(entry.name)[0]}/{key}") or index.get(key, [])
+
+
+def _moved_images(entry: Entry, index: Index) -> list[str]:
+    """By name. By stem for a name with no suffix, and for COCO, whose 2014 and 2017 releases differ in names."""
+    if paths := _look_up(index, entry, _folded(entry.name.rpartition("/")[2])):
+        return paths
     key = feature_key(entry.name)
     is_coco = key == str(entry.id) and len(stem_of(entry.name)) >= 12
-    return index.get(key, []) if is_coco or not is_image_name(entry.name) else []
+    return _look_up(index, entry, key) if is_coco or not is_image_name(entry.name) else []
+
+
+def _go_by_name(entries: list[Entry], index: Index, where: Path) -> bool:
+    """Whether features carry the images' names rather than their ids, in data where the two differ."""
+    numbered = (entry for entry in entries if isinstance(entry.id, int))
+    keys = [(str(entry.id), key) for entry in numbered if (key := feature_key(entry.name)) != str(entry.id)]
+    by_id, by_name = (sum(pair[side] in index for pair in keys) for side in (0, 1))
+    if by_id == by_name > 0:
+        raise UserError(f"{where}: the features' names fit both the images' ids and their file names, which differ.")
+    return by_name > by_id
 
 
 def _choose(entry: Entry, paths: list[str], root: Path, advice: str = "Put its folder in its name.") -> str | None:

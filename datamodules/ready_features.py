@@ -57,9 +57,11 @@ def feature_key(name: int | str) -> str:
 
 
 def is_feature_table(path: Path) -> bool:
+    if ".tsv" not in path.name.lower():  # COCO's training features come as `.tsv.0` and `.tsv.1`
+        return False
     try:
         with path.open("rb") as file:
-            return ".tsv" in path.name.lower() and _TABLE_START.match(file.read(8192)) is not None
+            return _TABLE_START.match(file.read(8192)) is not None
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from error
 

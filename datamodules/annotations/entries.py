@@ -74,7 +74,7 @@ class Collector:
             elif len(caption) > MAX_CAPTION_CHARACTERS:
                 raise self.error(position, f"the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
             else:
-                entry.captions.append(caption.strip())
+                entry.captions.append(caption.strip().replace("\xa0", " "))
 
     def finish(self, format_name: str) -> Annotations:
         entries = list(self.entries.values())
@@ -92,7 +92,7 @@ class Collector:
     def _name(self, position: int, image: object) -> str:
         if is_blank(image):
             raise self.error(position, "the image's name is empty.")
-        if type(image) not in (str, int):
+        if not isinstance(image, str) and whole_number(image) is None:
             raise self.error(position, f"an image must be named by its file or id, not by {quote(image)}.")
         return normal_name(str(image))
 
@@ -122,6 +122,8 @@ def read_text(path: Path) -> str:
 
 def normal_name(written: str) -> str:
     name = written.strip().replace("\\", "/")
+    if name.endswith(".0") and name[:-2].isdecimal():  # an id from a column of floats
+        return name[:-2]
     return posixpath.normpath(name) if "./" in name or "//" in name else name
 
 
@@ -129,7 +131,14 @@ def id_of(name: str) -> int | str:
     coco = _COCO_NAME.fullmatch(name.rpartition("/")[2])
     if coco:
         return int(coco[1])
-    return int(name) if name.isdecimal() and len(name) < 19 and str(int(name)) == name else name
+    number = whole_number(name)
+    return number if number is not None and str(number) == name else name
+
+
+def whole_number(value: object) -> int | None:
+    """42 for `42`, `"42"` and `42.0`."""
+    digits = str(value).strip().removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 19 else None
 
 
 def stem_of(name: str) -> str:

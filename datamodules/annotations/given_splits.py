@@ -6,7 +6,8 @@ from pathlib import Path
 
 from captionrl.errors import UserError
 from captionrl.images import is_image_name
-from datamodules.annotations.entries import SPLIT_WORDS, Annotations, Entry, normal_name, quote, read_text, stem_of
+from datamodules.annotations.entries import SPLIT_WORDS, Annotations, Entry, normal_name, quote, read_text
+from datamodules.ready_features import feature_key
 
 _SPLIT_LIST = re.compile(rf"(?:flickr_?\d+k[._])?({'|'.join(SPLIT_WORDS)})_?(?:images|list|ids)?\.txt", re.IGNORECASE)
 
@@ -52,27 +53,33 @@ def is_split_list(file: Path) -> bool:
 def split_by_lists(annotations: Annotations, folder: Path) -> None:
     """Applies the lists of images in `folder`. An image in none of them keeps its empty split."""
     lists = [file for file in sorted(folder.glob("*.[tT][xX][tT]")) if is_split_list(file)]
-    if not lists:
-        return
-    by_stem: dict[str, list[Entry]] = {}
-    for entry in annotations.entries:
-        by_stem.setdefault(stem_of(entry.name).lower(), []).append(entry)
+    by_key: dict[str, list[Entry]] = {}
+    for entry in annotations.entries if lists else ():
+        by_key.setdefault(feature_key(entry.name), []).append(entry)
     for file in lists:
-        split = split_in_name(file, folder)
-        for number, line in enumerate(read_text(file).split("\n"), 1):
-            if name := normal_name(line):
-                matches = by_stem.get(stem_of(name).lower(), [])
-                entry = _listed_entry(name, matches, f"{file}, line {number}")
-                if entry is None:
-                    entry = Entry(name, name, [], "", file, number)  # reported with the others that lack captions
-                    annotations.entries.append(entry)
-                if entry.split not in ("", split):
-                    raise UserError(f"{file}, line {number}: {quote(name)} is also in the {entry.split} split.")
-                entry.split = split
-    annotations.files += lists
-    if not any(entry.split == "train" for entry in annotations.entries):  # only held-out images are listed
+        if feature_key(file.stem) not in by_key:  # else it is the caption of `train.jpg`
+            _apply_list(file, annotations, by_key)
+    splits = {entry.split for entry in annotations.entries}
+    if splits != {""} and "train" not in splits:  # only held-out images are listed
         for entry in annotations.entries:
             entry.split = entry.split or "train"
+
+
+def _apply_list(file: Path, annotations: Annotations, by_key: dict[str, list[Entry]]) -> None:
+    split = split_in_name(file, file.parent)
+    annotations.files.append(file)
+    for number, line in enumerate(read_text(file).split("\n"), 1):
+        name = normal_name(line)
+        if not name or name.startswith("#"):
+            continue
+        place = f"{file}, line {number}"
+        entry = _listed_entry(name, by_key.get(feature_key(name), []), place)
+        if entry is None:  # it is reported with the other images that have no caption
+            annotations.entries.append(Entry(name, name, [], split, file, number))
+        elif entry.split in ("", split):
+            entry.split = split
+        else:
+            raise UserError(f"{place}: {quote(name)} is also in the {entry.split} split.")
 
 
 def _listed_entry(name: str, matches: list[Entry], place: str) -> Entry | None:

@@ -9,7 +9,15 @@ from typing import Any
 from captionrl.errors import UserError
 from captionrl.images import is_image_name
 from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
-from datamodules.annotations.entries import Annotations, Collector, NotAnnotationsError, quote, read_text
+from datamodules.annotations.entries import (
+    Annotations,
+    Collector,
+    NotAnnotationsError,
+    normal_name,
+    quote,
+    read_text,
+    whole_number,
+)
 
 
 def read_json(path: Path) -> Annotations:
@@ -92,17 +100,13 @@ def _text(caption: object) -> object:
     return caption
 
 
-def _integer(value: object) -> int | None:
-    return int(str(value)) if str(value).isdecimal() and len(str(value)) < 19 else None
-
-
 def _read_karpathy(collector: Collector, images: list[Any]) -> Annotations:
     for position, image in enumerate(images, 1):
         name = _field(collector, position, image, "filename")
         captions = _texts(_field(collector, position, image, "sentences"))
         if name and image.get("filepath"):
             name = f"{image['filepath']}/{name}"
-        collector.add(position, name, captions, image.get("split"), _integer(image.get("cocoid")))
+        collector.add(position, name, captions, image.get("split"), whole_number(image.get("cocoid")))
     return collector.finish("Karpathy JSON")
 
 
@@ -116,15 +120,16 @@ def _read_coco(collector: Collector, images: Any, annotations: list[Any]) -> Ann
     for position, image in enumerate(images, 1):
         image_id = _field(collector, position, image, "id")
         name = image.get("file_name") or image.get("filename") or image_id
-        if names.setdefault(str(image_id), name) != name:
+        if names.setdefault(normal_name(str(image_id)), name) != name:
             raise collector.error(position, f"two images have the id {quote(image_id)}.")
-        collector.add(position, name, [], image.get("split"), _integer(image_id))
+        collector.add(position, name, [], image.get("split"), whole_number(image_id))
     collector.unit = "annotation"
     for position, annotation in enumerate(annotations, 1):
         image_id = _field(collector, position, annotation, "image_id")
-        if names and str(image_id) not in names:
+        key = normal_name(str(image_id))
+        if names and key not in names:
             raise collector.error(position, f"the image id {quote(image_id)} is not among the file's 'images'.")
-        name = names.get(str(image_id)) or annotation.get("image") or image_id
+        name = names.get(key) or annotation.get("image") or image_id
         collector.add(position, name, _field(collector, position, annotation, "caption"))
     return collector.finish("COCO JSON")
 

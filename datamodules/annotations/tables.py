@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from captionrl.errors import UserError
 from captionrl.images import IMAGE_SUFFIXES, is_image_name
 from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
 from datamodules.annotations.entries import Annotations, Collector, NotAnnotationsError, quote, read_text
@@ -15,42 +16,54 @@ _HEADER_WITHIN_LINES = 50
 _SUFFIX = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
 _TOKEN_LINE = re.compile(r"\s*+([^\t]{1,500}?)#\d+(?:\s+(.*)|$)")
 _FIRST_TOKEN_LINE = re.compile(rf"\s*+[^\t,;|]{{1,500}}{_SUFFIX}#\d+\s")
-_BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{_SUFFIX}"? *([{_DELIMITERS}])')
+_BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{_SUFFIX}(?:#\d+)?"? *([{_DELIMITERS}])')
+_NAMES_A_FILE = re.compile(_SUFFIX)
 _CAPTION_NUMBER = re.compile(r"#\d+$")
 
 
 def read_table(path: Path) -> Annotations:
+    """Passes over titles and notes until a line is a header, or is itself an image with its caption."""
     text = read_text(path)
     collector = Collector(path, "line")
-    start = 0
+    start, above = 0, (1, "")
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
         if _FIRST_TOKEN_LINE.match(line):
             return _read_tokens(collector, text[start:], number)
         if bare := _BARE_ROW.match(line):
-            # Without a header, only an image and one caption can be told apart.
-            if len(_cells(collector, line, bare[1], number)) != 2:
-                break
-            return _read_rows(collector, text[start:], number, bare[1], ["image", "caption"], Columns(0, (1,), None))
+            delimiter = bare[1]
+            # With more cells, or under a header such as `image,label`, nothing says that these are captions.
+            if len(_cells(collector, above[1], delimiter)) > 1:
+                raise _no_header(path, *above)
+            if len(_cells(collector, line, delimiter)) != 2:
+                raise _no_header(path, number, line)
+            return _read_rows(collector, text[start:], number, delimiter, ["image", "caption"], Columns(0, (1,), None))
         start += len(line) + 1
         for delimiter in _DELIMITERS:
-            header = [cell.strip().strip('"') for cell in line[:10_000].rstrip(delimiter + " ").split(delimiter)]
+            header = _cells(collector, line[:10_000], delimiter)
             try:
                 columns = find_columns(header)
             except AmbiguousColumnsError as error:
                 raise collector.error(number, str(error)) from error
             if columns:
                 return _read_rows(collector, text[start:], number + 1, delimiter, header, columns)
-    first = text.lstrip()[:200].partition("\n")[0]
-    raise NotAnnotationsError(
-        f"{path}, line 1: found no header with an image and a caption column, such as 'image,caption'. "
-        f"The file starts with {quote(first)}."
+        if line.strip() and not line.startswith("#"):
+            above = (number, line)
+    raise _no_header(path, 1, text[:200].partition("\n")[0])
+
+
+def _no_header(path: Path, number: int, line: str) -> NotAnnotationsError:
+    return NotAnnotationsError(
+        f"{path}, line {number}: expected a header with the columns 'image' and 'caption', but found {quote(line)}."
     )
 
 
 def _read_tokens(collector: Collector, text: str, first_line: int) -> Annotations:
     for number, line in enumerate(text.split("\n"), first_line):
         if token := _TOKEN_LINE.match(line):
-            collector.add(number, token[1], _unquoted((token[2] or "").strip()))
+            caption = (token[2] or "").strip()
+            if "\t" in caption:
+                raise collector.error(number, "found a tab after the caption. A token file has two columns.")
+            collector.add(number, token[1], _unquoted(caption))
         elif line.strip() and not line.startswith("#"):
             raise collector.error(number, f"expected 'image.jpg#0', a tab and a caption, but found {quote(line)}.")
     return collector.finish("Flickr tokens")
@@ -65,9 +78,9 @@ def _unquoted(caption: str) -> str:
 def _read_rows(
     collector: Collector, text: str, first_line: int, delimiter: str, header: list[str], columns: Columns
 ) -> Annotations:
-    image_title = header[columns.image].lower()
+    image_title = header[columns.image].strip().lower()
     for number, cells in _rows(collector, text, delimiter, first_line):
-        if not cells or (cells[0].startswith("#") and not any(is_image_name(cell.strip()) for cell in cells)):
+        if not cells or (cells[0].startswith("#") and _is_comment(cells, columns)):
             continue
         if len(cells) != len(header):
             cells = _fitted(collector, number, cells, delimiter, header, columns)
@@ -78,7 +91,17 @@ def _read_rows(
         captions = [caption for cell in [cell for cell in written if cell] or [""] for caption in _listed(cell)]
         split = None if columns.split is None else cells[columns.split]
         collector.add(number, _CAPTION_NUMBER.sub("", name) if "#" in name else name, captions, split)
+    # Among names of files, anything else is a total, a footnote or the rest of a broken line.
+    strays = [entry for entry in collector.entries.values() if not _NAMES_A_FILE.search(entry.name)]
+    if 0 < len(strays) < len(collector.entries) / 2:
+        raise collector.error(strays[0].position, f"{quote(strays[0].name)} is not the name of an image file.")
     return collector.finish("TSV" if delimiter == "\t" else "CSV")
+
+
+def _is_comment(cells: list[str], columns: Columns) -> bool:
+    """A row that starts with `#` may also be a caption that starts with a hashtag."""
+    name = cells[columns.image].strip() if columns.image < len(cells) else ""
+    return not (is_image_name(name) or name.isdecimal()) and (columns.image == 0 or not name)
 
 
 def _fitted(
@@ -121,8 +144,12 @@ def _listed(cell: str) -> list[str]:
     return [cell]
 
 
-def _cells(collector: Collector, line: str, delimiter: str, number: int) -> list[str]:
-    return next(_rows(collector, line, delimiter, number))[1]
+def _cells(collector: Collector, line: str, delimiter: str) -> list[str]:
+    """The cells of a line that may be no row at all."""
+    try:
+        return [cell for _, cells in _rows(collector, line, delimiter, 1) for cell in cells]
+    except UserError:
+        return line.split(delimiter)
 
 
 def _rows(collector: Collector, text: str, delimiter: str, number: int) -> Iterator[tuple[int, list[str]]]:
