@@ -1,5 +1,6 @@
 """From the `data` setting to images with captions, files and splits."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None) -> Da
         survey = survey_data(path, cache_dir, features)
         notices = survey.notices + judge_missing(survey) + complete_splits(survey.found())
         pairs = zip(survey.entries, survey.paths, strict=True)
-        images = [ImageRecord(entry.id, Path(file), entry.captions, entry.split) for entry, file in pairs if file]
+        images = [ImageRecord(entry.id, _path(file), entry.captions, entry.split) for entry, file in pairs if file]
     return Dataset(images, notices, survey.ready_features)
 
 
@@ -93,6 +94,15 @@ def judge_missing(survey: Survey) -> list[str]:
         return [f"Left out {count(len(missing), 'image')} with no {lack}: {first_few([e.name for e in missing])}."]
     names = first_few([entry.name for entry in fatal])
     raise UserError(f"{survey.root}: found no {lack} for {count(len(fatal), kind)}: {names}. {advice}")
+
+
+_folder_path = functools.lru_cache(maxsize=64)(Path)
+
+
+def _path(file: str) -> Path:
+    """Parses each folder once rather than for each of its images."""
+    folder, _, name = file.rpartition("/")
+    return _folder_path(folder + "/") / name
 
 
 def _absolute(path: Path) -> Path:

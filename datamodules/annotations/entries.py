@@ -64,17 +64,19 @@ class Collector:
         if entry is None:
             entry = Entry(id_of(name) if image_id is None else image_id, name, [], "", self.path, position)
             self.entries[name] = entry
-        if not is_blank(split):
+        if split is not None and not is_blank(split):
             self._set_split(position, entry, split)
         for caption in captions if isinstance(captions, list) else (captions,):
-            if is_blank(caption):
+            if not isinstance(caption, str):
+                if not is_blank(caption):
+                    raise self.error(position, f"a caption must be text, not {quote(caption)}.")
                 self.blank_positions.append(position)
-            elif not isinstance(caption, str):
-                raise self.error(position, f"a caption must be text, not {quote(caption)}.")
-            elif len(caption) > MAX_CAPTION_CHARACTERS:
+            elif len(text := caption.strip()) < 5 and is_blank(text):
+                self.blank_positions.append(position)
+            elif len(text) > MAX_CAPTION_CHARACTERS:
                 raise self.error(position, f"the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
             else:
-                entry.captions.append(caption.strip().replace("\xa0", " "))
+                entry.captions.append(text.replace("\xa0", " "))
 
     def finish(self, format_name: str) -> Annotations:
         entries = list(self.entries.values())
@@ -148,8 +150,7 @@ def stem_of(name: str) -> str:
 
 def is_blank(value: object) -> bool:
     if isinstance(value, str):
-        text = value.strip()
-        return len(text) < 5 and text.lower() in _BLANKS
+        return value.strip().lower() in _BLANKS
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

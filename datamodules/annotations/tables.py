@@ -87,8 +87,7 @@ def _read_rows(
         name = cells[columns.image].strip()
         if name.lstrip("\ufeff").lower() == image_title:  # the header again, where files were joined
             continue
-        written = [cells[place] for place in columns.captions]
-        captions = [caption for cell in [cell for cell in written if cell] or [""] for caption in _listed(cell)]
+        captions = [caption for place in columns.captions if cells[place] for caption in _listed(cells[place])] or [""]
         split = None if columns.split is None else cells[columns.split]
         collector.add(number, _CAPTION_NUMBER.sub("", name) if "#" in name else name, captions, split)
     # Among names of files, anything else is a total, a footnote or the rest of a broken line.
