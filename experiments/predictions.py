@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from captionrl.errors import UserError
-from datamodules.annotations.entries import count, first_few, id_of, normal_name, quote, read_text, stem_of
+from datamodules.annotations.entries import (
+    MAX_CAPTION_CHARACTERS,
+    count,
+    first_few,
+    id_of,
+    normal_name,
+    quote,
+    read_text,
+    stem_of,
+)
 from datamodules.records import ImageRecord
 
 _LAYOUT = 'Expected a JSON list like [{"image_id": 42, "caption": "a dog"}].'
@@ -35,6 +44,8 @@ def _prediction(entry: object, place: str) -> tuple[str, str]:
         raise UserError(f"{place}: found a list of captions, not one. Give the predictions before the references.")
     if not isinstance(caption, str):
         raise UserError(f"{place}: a caption must be text, not {quote(caption)}.")
+    if len(caption) > MAX_CAPTION_CHARACTERS:
+        raise UserError(f"{place}: the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
     return normal_name(str(image)), caption
 
 

@@ -47,6 +47,7 @@ class Corpus:
             raise UserError("There are no captions to score.")
         all_references = list(chain.from_iterable(references))
         self.by_character = is_unspaced(all_references)
+        self.only_references_segmented = not self.by_character and is_unspaced(predictions)
         self.predictions = tokenize_all(predictions, self.by_character)
         self.references = tokenize_all(all_references, self.by_character)
         self.reference_counts = [len(captions) for captions in references]

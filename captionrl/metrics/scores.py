@@ -19,7 +19,7 @@ ONE_IMAGE_NOTE = "CIDEr is always 0 for one image: it weighs words by how rare t
 
 @dataclass
 class Scores:
-    """Scores on the official scale, by name. `notes` are for the user: they say why a metric is missing, say."""
+    """Scores on the official scale, by name. Show the `notes` to the user: one may say why a metric is missing."""
 
     corpus: dict[str, float] = field(default_factory=dict)
     per_image: dict[str, list[float]] = field(default_factory=dict, repr=False)  # in the order of the predictions
@@ -72,6 +72,8 @@ def _notes(corpus: Corpus) -> list[str]:
     notes = []
     if corpus.by_character:
         notes.append("The references are written without spaces between words, so all text was scored by character.")
+    if corpus.only_references_segmented:
+        notes.append("The references have spaces between words but the predictions do not. Segment both, or neither.")
     if empty := corpus.predictions.count([]):
         notes.append(f"Predictions without any word: {empty:,} of {len(corpus.predictions):,}.")
     return notes

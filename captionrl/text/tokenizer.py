@@ -13,8 +13,8 @@ __all__ = ["detokenize", "is_unspaced", "tokenize", "tokenize_all"]
 
 
 def tokenize(text: str) -> list[str]:
-    """The official tokens of one caption: in lower case and without punctuation."""
-    return lex(text)
+    """The official tokens of one caption, in lower case and without punctuation, if a typical caption follows it."""
+    return lex(text, following="A ")
 
 
 def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[str]]:
@@ -56,7 +56,8 @@ class _ChunkTokens(dict[str, list[str]]):
 
 _BRACKET_OF = {name: bracket for bracket, name in BRACKETS.items()}
 _BRACKET_NAME = re.compile("|".join(_BRACKET_OF))
-_JOINS_PREVIOUS = frozenset(["'s", "'m", "'d", "'re", "'ve", "'ll", "n't", "%", "-rrb-", "-rsb-", "-rcb-"])
+_CLITICS = frozenset(["'s", "'m", "'d", "'re", "'ve", "'ll", "n't"])
+_JOINS_PREVIOUS = frozenset(["%", "-rrb-", "-rsb-", "-rcb-"])
 _JOINS_NEXT = frozenset(["$", "#", "'t", "y'", "l'", "d'", "j'", "-lrb-", "-lsb-", "-lcb-"])
 
 
@@ -77,7 +78,7 @@ def detokenize(tokens: Sequence[str], by_character: bool = False) -> str:
 def _attaches(joined: str, tokens: list[str], by_character: bool) -> bool:
     """Whether the last of `tokens` follows the others without a space, which would give `joined`."""
     previous, token = tokens[-2:]
-    if by_character and (UNSPACED_RUN.match(previous) or UNSPACED_RUN.match(token)):
+    if token in _CLITICS or (by_character and (UNSPACED_RUN.match(previous) or UNSPACED_RUN.match(token))):
         return True
     usual = token in _JOINS_PREVIOUS or previous in _JOINS_NEXT or previous + token in SPLIT_WORDS
     return usual and tokenize_all([joined], by_character) == [tokens]
