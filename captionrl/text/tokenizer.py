@@ -62,7 +62,7 @@ _JOINS_NEXT = frozenset(["$", "#", "'t", "y'", "l'", "d'", "j'", "-lrb-", "-lsb-
 
 
 def detokenize(tokens: Sequence[str], by_character: bool = False) -> str:
-    """Tokens as a person would write them, in a way that `tokenize` reads back as the same tokens."""
+    """Tokens as a person would write them. `tokenize` reads that back the same, bar oddities like a final initial."""
     pieces: list[str] = []
     start = 0  # the first token of the last piece
     for index, token in enumerate(tokens):

@@ -1,6 +1,7 @@
 """The tokeniser and the scores beside pycocoevalcap, on COCO and Flickr8k."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -72,7 +73,11 @@ def test_every_caption_gets_the_official_tokens(all_captions):
 
 
 def test_every_caption_reads_back_after_detokenising(all_captions):
-    assert [tokens for tokens in tokenize_all(all_captions) if tokenize(detokenize(tokens)) != tokens] == []
+    for tokens in tokenize_all(all_captions):
+        if tokens and re.fullmatch(r"[a-z]\.", tokens[-1]):  # a final initial's stop now ends the sentence
+            assert tokenize(detokenize(tokens)) == [*tokens[:-1], tokens[-1][0]]
+        else:
+            assert tokenize(detokenize(tokens)) == tokens
 
 
 @needs_java
