@@ -1,0 +1,139 @@
+"""Captioning images with a trained model."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from captionrl.checkpoint import Checkpoint
+from captionrl.decoding import DecodeSettings, decode
+from captionrl.encoders import READY, Encoder
+from captionrl.errors import UserError, unknown
+from captionrl.features import Features, Level
+from captionrl.networks.decoders import Decoder
+from captionrl.networks.rows import Packed
+
+Source = str | os.PathLike[str] | Image.Image
+IMAGES_PER_DECODE = 64
+
+
+@dataclass
+class Explanation:
+    caption: str
+    tokens: list[str]  # with <eos>, if the caption ended
+    attention: dict[str, Tensor]  # (tokens, K) for each level that the decoder attends to
+    word_weights: list[float] | None  # REN's sigmoid(μ), if the model has one
+
+
+class Captioner:
+    """
+    >>> captioner = Captioner.load("runs/rl-mlpr-1a2b3c4d5e6f", beam_size=3)
+    >>> captioner.caption("dog.jpg")
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        assert checkpoint.decode is not None
+        self.vocabulary, self.settings = checkpoint.vocabulary, checkpoint.decode
+        self.networks = {name: network.to(device) for name, network in checkpoint.networks.items()}
+        self.decoder: Decoder = self.networks["decoder"]
+        self.encoder = Encoder(checkpoint.encoder).to(device)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: str | torch.device | None = None,
+        decoder: str | None = None,
+        encoder_weights: str | None = None,
+        **decoding: Any,
+    ) -> "Captioner":
+        """From a stage's folder or a checkpoint. `decoding` changes any of the model's `DecodeSettings`."""
+        checkpoint = load_for_decoding(Path(path), decoder, encoder_weights, decoding)
+        if checkpoint.encoder.name == READY:
+            raise UserError(
+                f"{path} was trained on ready features, so it cannot read images. Use `captionrl evaluate`."
+            )
+        return cls(checkpoint, pick_device(device))
+
+    @overload
+    def caption(self, images: Source) -> str: ...  # type: ignore[overload-overlap]
+    @overload
+    def caption(self, images: Iterable[Source]) -> list[str]: ...
+    def caption(self, images: Source | Iterable[Source]) -> str | list[str]:
+        """The caption of a path or a PIL image, or a list of captions for several."""
+        if isinstance(images, str | os.PathLike | Image.Image):
+            return self.caption([images])[0]
+        captions = []
+        for result in self.caption_each(list(images)):
+            if isinstance(result, UserError):
+                raise result
+            captions.append(result)
+        return captions
+
+    __call__ = caption
+
+    def caption_each(self, images: Sequence[Source]) -> Iterator[str | UserError]:
+        """Each image's caption in order, or the error that reading it gave."""
+        encoded = self._encode(images)
+        while batch := list(islice(encoded, IMAGES_PER_DECODE)):
+            readable = [levels for levels in batch if isinstance(levels, dict)]
+            tokens = iter(self._decode(_stack(readable)).tolist() if readable else [])
+            yield from (self.vocabulary.text(next(tokens)) if isinstance(item, dict) else item for item in batch)
+
+    @torch.no_grad()
+    def explain(self, image: Source) -> Explanation:
+        """The caption, with where the model looked for each word."""
+        (levels,) = self._encode([image])
+        if isinstance(levels, UserError):
+            raise levels
+        features = _stack([levels])
+        decoded = self._decode(features)
+        tokens = decoded[:, : int(decoded.count_nonzero())]
+        steps = [step.attention or {} for step in self.decoder.follow(features, tokens[None], Packed(tokens))]
+        attention = {level: torch.cat([step[level] for step in steps]).cpu() for level in steps[0]}
+        weights = self.networks["ren"](tokens)[0].sigmoid().tolist() if "ren" in self.networks else None
+        ids = tokens[0].tolist()
+        return Explanation(self.vocabulary.text(ids), [self.vocabulary.token(i) for i in ids], attention, weights)
+
+    def _encode(self, images: Sequence[Source]) -> Iterator[dict[str, Tensor] | UserError]:
+        return self.encoder.encode([image if isinstance(image, Image.Image) else Path(image) for image in images])
+
+    def _decode(self, features: Features) -> Tensor:
+        return decode(self.decoder, features, self.settings, self.networks.get("sentence_policy"))
+
+
+def load_for_decoding(
+    run: Path, decoder: str | None, encoder_weights: str | None, changes: dict[str, Any]
+) -> Checkpoint:
+    """A captioning checkpoint, with the user's changes to how it decodes and to where its encoder's weights are."""
+    checkpoint = Checkpoint.load(run, decoder)
+    checkpoint.require("decoder", run)
+    assert checkpoint.decode is not None
+    known = [setting.name for setting in fields(DecodeSettings)]
+    for name in changes.keys() - known:
+        raise unknown("decoding setting", name, known)
+    checkpoint.decode = replace(checkpoint.decode, **changes)
+    if checkpoint.decode.beta < 1 and "sentence_policy" not in checkpoint.networks:
+        raise UserError(f"{run} has no sentence policy, so it cannot look ahead. Leave beta at 1.")
+    encoder = checkpoint.encoder.with_weights(encoder_weights or checkpoint.encoder.weights)
+    if encoder.weights_digest != checkpoint.encoder.weights_digest:
+        raise UserError(f"{encoder.weights} is not the file of encoder weights that this model was trained with.")
+    checkpoint.encoder = encoder
+    return checkpoint
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"Cannot use the device '{device}'. Try cpu or cuda.") from error
+
+
+def _stack(images: list[dict[str, Tensor]]) -> Features:
+    return {level: Level.stack([image[level] for image in images]) for level in images[0]}

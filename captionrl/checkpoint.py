@@ -1,0 +1,109 @@
+"""A trained model in one file: only tensors and plain containers, so loading it runs no code."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from captionrl.decoding import DecodeSettings
+from captionrl.encoders import EncoderSpec
+from captionrl.errors import UserError
+from captionrl.files import atomic_write
+from captionrl.formats import FORMAT_VERSIONS, check_format
+from captionrl.networks.base import Network, Shapes
+from captionrl.networks.decoders import DECODERS, DecoderSettings, find_decoder
+from captionrl.networks.embedding import EmbeddingNetwork
+from captionrl.networks.reader import ReaderSettings
+from captionrl.networks.ren import RevaluationNetwork
+from captionrl.networks.sentence import SentenceNetwork
+from captionrl.text.vocabulary import Vocabulary
+
+MODEL_FILE = "model.ckpt"  # in a stage's folder
+JUDGES: dict[str, type[Network]] = {
+    "embedding": EmbeddingNetwork,
+    "sentence_policy": EmbeddingNetwork,
+    "sn": SentenceNetwork,
+    "ren": RevaluationNetwork,
+}
+
+
+@dataclass
+class Checkpoint:
+    networks: dict[str, Any]  # "decoder", and any of JUDGES
+    vocabulary: Vocabulary
+    encoder: EncoderSpec
+    decode: DecodeSettings | None = None
+    config: dict[str, Any] = field(default_factory=dict)  # the resolved settings of the stage that trained it
+
+    def to_dict(self) -> dict[str, Any]:
+        networks = {
+            name: {"settings": asdict(net.settings), "shapes": asdict(net.shapes), "weights": dict(net.state_dict())}
+            for name, net in self.networks.items()
+        }
+        return {
+            "format": FORMAT_VERSIONS["checkpoint"],
+            "networks": networks,
+            "vocabulary": asdict(self.vocabulary),
+            "encoder": asdict(self.encoder),
+            "decode": self.decode and asdict(self.decode),
+            "config": self.config,
+        }
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:
+            torch.save(self.to_dict(), file)
+
+    @classmethod
+    def load(cls, run: Path, decoder: str | None = None) -> "Checkpoint":
+        """From a checkpoint or a stage's folder. `decoder` names the `file.py:Class` of a decoder of your own."""
+        path = checkpoint_path(run)
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged zip or pickle raises almost anything
+            raise UserError(f"{path} is damaged or is not a captionrl checkpoint. Give a stage's folder.") from error
+        check_format("checkpoint", stored.get("format") if isinstance(stored, dict) else None, path)
+        try:
+            networks = {name: _build(name, entry, decoder) for name, entry in stored["networks"].items()}
+            decode = stored["decode"] and DecodeSettings(**stored["decode"])
+            vocabulary, encoder = Vocabulary(**stored["vocabulary"]), EncoderSpec(**stored["encoder"])
+            return cls(networks, vocabulary, encoder, decode, stored["config"])
+        except (KeyError, TypeError, RuntimeError) as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(f"{path} does not fit the networks that it names: {reason}") from error
+
+    def require(self, name: str, run: Path | str) -> Any:
+        if name not in self.networks:
+            raise UserError(f"{run} holds no {name}, only: {', '.join(self.networks)}. Give a stage that trains one.")
+        return self.networks[name]
+
+
+def checkpoint_path(run: Path) -> Path:
+    if not run.exists():
+        raise UserError(f"There is no {run}. Give a stage's folder, as `captionrl train` prints it, or a checkpoint.")
+    if not run.is_dir():
+        return run
+    if not (run / MODEL_FILE).exists():
+        stages = sorted(str(path.parent) for path in run.glob(f"*/{MODEL_FILE}"))
+        advice = f"Give one stage's folder: {', '.join(stages[:6])}" if stages else "Give a trained stage's folder."
+        raise UserError(f"{run} holds no {MODEL_FILE}. {advice}")
+    return run / MODEL_FILE
+
+
+def _build(name: str, entry: dict[str, Any], decoder: str | None) -> Network:
+    shapes = Shapes(**entry["shapes"])
+    with torch.random.fork_rng(devices=[]):  # loading a model does not move the caller's random numbers
+        if name == "decoder":
+            settings = DecoderSettings(**entry["settings"])
+            if settings.use not in DECODERS and decoder is None:
+                raise UserError(
+                    f"This model's decoder is not built in, and a checkpoint is never allowed to run a file. "
+                    f"Name it yourself: decoder={settings.use}"
+                )
+            network: Network = find_decoder(settings.use if settings.use in DECODERS else str(decoder))(
+                settings, shapes
+            )
+        else:
+            network = JUDGES[name](ReaderSettings(**entry["settings"]), shapes)
+    network.load_state_dict(entry["weights"])
+    return network.eval()

@@ -1,0 +1,44 @@
+"""Sampling and scoring in one pass, so that the gradient is of the very distribution that the words came from."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from captionrl.decoding.unroll import unroll
+from captionrl.features import Features, device_of, image_count
+from captionrl.networks.decoders import Decoder
+from captionrl.networks.rows import Rows, State
+from captionrl.networks.stepwise import shared_weight_gradients
+from captionrl.text.special import PAD
+
+
+class Samples(NamedTuple):
+    tokens: Tensor  # (B, S, T)
+    log_probs: Tensor  # (B, S, T), with their gradient; 0 for padding
+
+
+def sample(decoder: Decoder, features: Features, per_image: int, max_length: int) -> Samples:
+    head, rows = decoder.head, Rows.every(image_count(features), per_image, device_of(features))
+    softmaxes = head.weight.new_empty(len(rows) * max_length, head.out_features)  # kept for the backward pass
+    outputs: list[Tensor] = []
+
+    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+        step, filled = decoder.step(memory, rows, words, state), sum(map(len, outputs))
+        outputs.append(step.output)
+        return draw(torch.softmax(head.logits(step.output), 1, out=softmaxes[filled : filled + len(rows)])), step.state
+
+    with shared_weight_gradients(decoder):
+        memory = decoder.encode(features)
+        tokens = unroll(next_words, rows, decoder.start(memory, rows), max_length)
+    position, slot = (tokens.T != PAD).nonzero(as_tuple=True)  # the order in which the steps made them
+    log_probs = head.log_prob(torch.cat(outputs), tokens[slot, position], softmaxes[: len(slot)])
+    padded = log_probs.new_zeros(tokens.shape).index_put((slot, position), log_probs)
+    return Samples(tokens.unflatten(0, (-1, per_image)), padded.unflatten(0, (-1, per_image)))
+
+
+def draw(probabilities: Tensor) -> Tensor:
+    """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
+    cumulative = probabilities.cumsum(1)
+    uniform = torch.rand(len(cumulative), 1, device=cumulative.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)

@@ -1,0 +1,51 @@
+"""Any timm model as a source of pooled features and grids."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from timm.data.config import resolve_model_data_config
+from torch import Tensor, nn
+
+from captionrl.errors import UserError, unknown
+
+RANDOM_WEIGHTS = "random"
+LAST_TWO_STAGES = [-2, -1]
+
+
+class TimmBackbone(nn.Module):
+    def __init__(self, name: str, weights: str | None, image_size: int | None) -> None:
+        super().__init__()
+        model = _create(name, weights, num_classes=0)
+        self.data_config = resolve_model_data_config(model)
+        self.image_size: int = image_size or self.data_config["input_size"][-1]
+        if model.pretrained_cfg.get("fixed_input_size") and self.image_size != self.data_config["input_size"][-1]:
+            model = _create(name, weights, num_classes=0, img_size=self.image_size)
+        self.has_head = hasattr(model, "forward_intermediates")
+        self.model = model if self.has_head else _create(name, weights, features_only=True)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Pooled (B, D), and the last two stages as (B, D, H, W), last first."""
+        if self.has_head:
+            final, (fine, grid) = self.model.forward_intermediates(pixels, indices=LAST_TWO_STAGES)
+            return self.model.forward_head(final, pre_logits=True), grid, fine
+        *_, fine, grid = self.model(pixels)
+        return grid.mean((2, 3)), grid, fine
+
+
+def _create(name: str, weights: str | None, **options: Any) -> Any:
+    if ":" not in name and not timm.is_model(name):
+        raise unknown("encoder", name, timm.list_models() + timm.list_pretrained())
+    if weights not in (None, RANDOM_WEIGHTS):
+        options["pretrained_cfg_overlay"] = {"file": str(Path(weights))}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # random weights must be the same when the model captions later
+            return timm.create_model(name, pretrained=weights != RANDOM_WEIGHTS, **options)
+    except Exception as error:  # timm passes on whatever the hub, the network or the file format raised
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Could not load the encoder '{name}': {reason}\n"
+            "Choose another with encoder=NAME, or name a file of its weights with encoder_weights=FILE."
+        ) from error

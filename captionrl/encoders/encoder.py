@@ -1,0 +1,113 @@
+"""From pictures to features, the same way for the feature store and for a user's photo."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from captionrl.encoders.patches import PatchStatistics
+from captionrl.errors import UserError
+from captionrl.features import FINE, GRID, POOLED
+from captionrl.files import file_digest
+from captionrl.images import load_image
+
+PATCHES = "patches"  # built in, with no weights
+READY = "ready"  # the data came as features, so no encoder is known
+
+ImageSource = Path | Image.Image
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """All that decides an image's features. `Encoder` fills in what is None from the backbone."""
+
+    name: str
+    weights: str | None = None  # None for the published ones, "random", or a file
+    weights_digest: str | None = None
+    image_size: int | None = None  # the whole image is resized to this square
+    grid_size: int | None = None  # larger grids are averaged down to this side
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    interpolation: str | None = None
+
+    def portable(self) -> "EncoderSpec":
+        """With a file of weights known by its contents, wherever it lies."""
+        return replace(self, weights=self.weights_digest or self.weights)
+
+    def fits(self, asked: "EncoderSpec") -> bool:
+        """Whether this is what `asked` comes to once the backbone has filled it in."""
+        if self.name == asked.name == READY:
+            return True
+        same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))
+        return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
+
+    def with_weights(self, weights: str | None) -> "EncoderSpec":
+        if weights in (None, "random"):
+            return replace(self, weights=weights, weights_digest=None)
+        path = Path(weights).expanduser().resolve()
+        if not path.is_file():
+            raise UserError(f"The encoder's weights are not at {path}. Name their file with encoder_weights=FILE.")
+        return replace(self, weights=str(path), weights_digest=file_digest(path))
+
+
+class Encoder(nn.Module):
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        own: dict[str, Any]
+        if spec.name == PATCHES:
+            self.backbone: nn.Module = PatchStatistics()
+            size, own = 64, {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "interpolation": "bilinear"}
+        else:
+            from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
+
+            self.backbone = backbone = TimmBackbone(spec.name, spec.weights, spec.image_size)
+            size, own = backbone.image_size, backbone.data_config
+        self.size = spec.image_size or size
+        self.interpolation = spec.interpolation or str(own["interpolation"])
+        mean, std = (list(map(float, values)) for values in (spec.mean or own["mean"], spec.std or own["std"]))
+        self.spec = replace(spec, image_size=self.size, mean=mean, std=std, interpolation=self.interpolation)
+        self.mean = nn.Buffer(torch.tensor(mean)[:, None, None])
+        self.std = nn.Buffer(torch.tensor(std)[:, None, None])
+        self.backbone.to(memory_format=torch.channels_last)
+        self.requires_grad_(False).eval()
+
+    def pixels(self, source: ImageSource) -> Tensor:
+        """(H, W, 3) bytes. Nothing is cropped, since a caption may speak of the image's edges."""
+        image = load_image(source).resize((self.size, self.size), Image.Resampling[self.interpolation.upper()])
+        return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(self.size, self.size, 3)
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        """(B, H, W, 3) bytes to (B, K, D) at each level, in the half precision that the store keeps."""
+        pooled, grid, fine = self.backbone((pixels.to(self.mean.device).movedim(-1, 1) / 255 - self.mean) / self.std)
+        return {POOLED: pooled[:, None].half(), GRID: self._vectors(grid), FINE: self._vectors(fine)}
+
+    def _vectors(self, grid: Tensor) -> Tensor:
+        if self.spec.grid_size and grid.shape[-1] > self.spec.grid_size:
+            grid = F.adaptive_avg_pool2d(grid, self.spec.grid_size)
+        return grid.flatten(2).mT.half()
+
+    def encode(self, sources: Sequence[ImageSource]) -> Iterator[dict[str, Tensor] | UserError]:
+        """Each image's (K, D) levels in order, or the error that reading it gave."""
+        batch_size = 8 if self.mean.device.type == "cpu" else 64  # on a CPU, small batches stay in the cache
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            loading: Iterable[Tensor | UserError] = pool.map(self._pixels_or_error, sources[:batch_size])
+            for following in range(batch_size, len(sources) + batch_size, batch_size):
+                loaded = list(loading)
+                loading = pool.map(self._pixels_or_error, sources[following : following + batch_size])
+                readable = [pixels for pixels in loaded if isinstance(pixels, Tensor)]
+                levels = self(torch.stack(readable)) if readable else {}
+                encoded = (dict(zip(levels, image, strict=True)) for image in zip(*levels.values(), strict=True))
+                yield from (next(encoded) if isinstance(pixels, Tensor) else pixels for pixels in loaded)
+
+    def _pixels_or_error(self, source: ImageSource) -> Tensor | UserError:
+        try:
+            return self.pixels(source)
+        except UserError as error:
+            return error

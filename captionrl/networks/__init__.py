@@ -1,0 +1,1 @@
+"""Decoders, and the networks that judge their captions."""

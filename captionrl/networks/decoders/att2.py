@@ -1,0 +1,52 @@
+"""Att2in and Att2all (Rennie et al. 2017): an LSTM with a maxout cell input, and attention."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from captionrl.features import GRID, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, lstm_update
+from captionrl.networks.rows import Rows, State
+from captionrl.networks.stepwise import StepLinear
+
+
+class Att2in(Decoder):
+    """The attended feature enters the cell input alone."""
+
+    levels = (GRID,)
+    everywhere: ClassVar[bool] = False
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        width = settings.width
+        self.grid = GridMap(shapes.features[GRID], width, settings.dropout)
+        self.attention = AdditiveAttention(width, settings.attention_width)
+        self.gates = StepLinear(2 * width, 5 * width)
+        self.context = StepLinear(width, (6 if self.everywhere else 2) * width, bias=False)
+
+    def encode(self, features: Features) -> Attended:
+        return self.attention.prepare(self.grid(features[GRID]))
+
+    def start(self, memory: Attended, rows: Rows) -> State:
+        zeros = self.head.weight.new_zeros(len(rows), self.settings.width)
+        return zeros, zeros
+
+    def step(self, memory: Attended, rows: Rows, words: Tensor, state: State) -> Step:
+        width, (hidden, cell) = self.settings.width, state
+        context, weights = self.attention(memory, rows, hidden)
+        switches, pair = self.gates(torch.cat([self.embed(words), hidden], 1)).split([3 * width, 2 * width], 1)
+        seen, to_output = self.context(context), 0
+        if self.everywhere:
+            to_switches, seen, to_output = seen.split([3 * width, 2 * width, width], 1)
+            switches = switches + to_switches
+        hidden, cell = lstm_update(switches, torch.maximum(*(pair + seen).chunk(2, 1)), cell)
+        return Step(self.dropout(hidden + to_output), (hidden, cell), {GRID: weights})
+
+
+class Att2all(Att2in):
+    """The attended feature also enters every gate and the output."""
+
+    everywhere = True

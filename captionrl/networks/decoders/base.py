@@ -1,0 +1,86 @@
+"""The decoder seam: encode the features once, then step. Scoring, sampling and search are built on those."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from captionrl.features import Features
+from captionrl.networks.base import Network, Shapes
+from captionrl.networks.layers import Dropout
+from captionrl.networks.rows import Packed, Rows, State, first
+from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
+from captionrl.networks.word_head import WordHead
+from captionrl.settings import require_range
+from captionrl.text.special import BOS
+
+
+@dataclass
+class DecoderSettings:
+    use: str = "attention"  # a built-in name, or file.py:Class
+    width: int = 512
+    attention_width: int = 512
+    dropout: float = 0.5
+
+    def __post_init__(self) -> None:
+        require_range(self, "width", "attention_width", low=1)
+        require_range(self, "dropout", low=0, high=0.99)
+
+
+class Step(NamedTuple):
+    output: Tensor  # (N, width), for the word head
+    state: State
+    attention: dict[str, Tensor] | None = None  # (N, K) for each level that was attended to
+
+
+class Decoder(Network, ABC):
+    settings: DecoderSettings
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        self.embedding = StepEmbedding(shapes.vocabulary, settings.width)
+        self.dropout = Dropout(settings.dropout)
+        self.head = WordHead(settings.width, shapes.vocabulary)
+
+    @abstractmethod
+    def encode(self, features: Features) -> Any:
+        """The work that is done once per image. The result comes back as `memory`."""
+
+    @abstractmethod
+    def start(self, memory: Any, rows: Rows) -> State:
+        """The state before the first word."""
+
+    @abstractmethod
+    def step(self, memory: Any, rows: Rows, words: Tensor, state: State) -> Step:
+        """Read each row's last word (N,), which is BOS at first."""
+
+    def embed(self, words: Tensor) -> Tensor:
+        return self.dropout(self.embedding(words))
+
+    def score(self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0) -> Tensor:
+        """log p of each token of (B, R, T) captions, and 0 for padding.
+
+        With `ban`, p is the distribution that sampling draws from. Training on references needs it off, for UNK.
+        `smoothing` moves that share of each target evenly onto the whole vocabulary.
+        """
+        packed = Packed(captions.flatten(0, 1))
+        with shared_weight_gradients(self):
+            outputs = torch.cat([step.output for step in self.follow(features, captions, packed)])
+        words, logits = packed.pack(captions), self.head.logits(outputs, ban)
+        log_probs = self.head.log_prob(outputs, words, torch.softmax(logits, 1, out=logits))
+        if smoothing:
+            log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
+        return packed.unpack(log_probs).view(captions.shape)
+
+    def follow(self, features: Features, captions: Tensor, packed: Packed) -> Iterator[Step]:
+        """The steps that predict the given captions' tokens, in `packed`'s order."""
+        memory, rows = self.encode(features), Rows.at(packed.order, captions.shape[1])
+        state = self.start(memory, rows)
+        for words in packed.pack(F.pad(captions[..., :-1], (1, 0), value=BOS)).split(packed.counts):
+            step = self.step(memory, rows[: len(words)], words, first(state, len(words)))
+            state = step.state
+            yield step

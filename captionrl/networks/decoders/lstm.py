@@ -1,0 +1,53 @@
+"""Decoders that read only the pooled feature."""
+
+from torch import Tensor, nn
+
+from captionrl.features import POOLED, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.layers import GridMap, ImageMap, LSTMCell
+from captionrl.networks.rows import Rows, State
+
+
+class CnnRnn(Decoder):
+    """MLPR's Eq. 1: the image is the LSTM's first input."""
+
+    levels = (POOLED,)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        self.image = ImageMap(shapes.features[POOLED], settings.width)
+        self.lstm = LSTMCell(settings.width, settings.width)
+
+    def encode(self, features: Features) -> State:
+        image = self.image(features[POOLED].vectors[:, 0])
+        return self.lstm([self.dropout(image)], *self.lstm.zeros(len(image)))
+
+    def start(self, memory: State, rows: Rows) -> State:
+        return tuple(rows.of(part) for part in memory)
+
+    def step(self, memory: State, rows: Rows, words: Tensor, state: State) -> Step:
+        hidden, cell = self.lstm([self.embed(words)], *state)
+        return Step(self.dropout(hidden), (hidden, cell))
+
+
+class FedLstm(Decoder):
+    """The image is an input at every step, which learns far more from a few thousand images at the same price."""
+
+    levels = (POOLED,)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        self.image = GridMap(shapes.features[POOLED], settings.width, settings.dropout)
+        self.image_gates = nn.Linear(settings.width, 4 * settings.width, bias=False)
+        self.lstm = LSTMCell(settings.width, settings.width)
+
+    def encode(self, features: Features) -> Tensor:
+        return self.image_gates(self.image(features[POOLED]).vectors[:, 0])
+
+    def start(self, memory: Tensor, rows: Rows) -> State:
+        return self.lstm.zeros(len(rows))
+
+    def step(self, memory: Tensor, rows: Rows, words: Tensor, state: State) -> Step:
+        hidden, cell = self.lstm([self.embed(words)], *state, fixed=rows.of(memory))
+        return Step(self.dropout(hidden), (hidden, cell))

@@ -1,0 +1,52 @@
+"""Soft and hard attention (Xu et al. 2015). The soft one is MLPR's "Attention" policy."""
+
+import torch
+from torch import Tensor, nn
+
+from captionrl.features import GRID, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, LSTMCell, tanh, weighted_sum
+from captionrl.networks.rows import Rows, State
+from captionrl.networks.stepwise import StepLinear
+
+
+class SoftAttention(Decoder):
+    levels = (GRID,)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        width = settings.width
+        self.grid = GridMap(shapes.features[GRID], width, settings.dropout)
+        self.attention = AdditiveAttention(width, settings.attention_width)
+        self.initial = nn.Linear(width, 2 * width)
+        self.context_gate = StepLinear(width, 1)
+        self.lstm = LSTMCell(2 * width, width)
+        self.deep_output = StepLinear(3 * width, width)
+
+    def encode(self, features: Features) -> Attended:
+        return self.attention.prepare(self.grid(features[GRID]))
+
+    def start(self, memory: Attended, rows: Rows) -> State:
+        return rows.of(tanh(self.initial(memory.level.mean()))).chunk(2, 1)
+
+    def step(self, memory: Attended, rows: Rows, words: Tensor, state: State) -> Step:
+        word, (hidden, cell) = self.embed(words), state
+        weights = self.focus(self.attention.weights(memory, rows, hidden))
+        context = weighted_sum(memory.level.vectors, rows, weights) * (2 * self.context_gate(hidden).sigmoid())
+        hidden, cell = self.lstm([word, context], hidden, cell)
+        output = self.deep_output(torch.cat([word, hidden, context], 1))
+        return Step(self.dropout(output), (hidden, cell), {GRID: weights})
+
+    def focus(self, weights: Tensor) -> Tensor:
+        return weights
+
+
+class HardAttention(SoftAttention):
+    """Looks at one place: drawn in training, the likeliest otherwise. The gradient passes straight through."""
+
+    def focus(self, weights: Tensor) -> Tensor:
+        with torch.no_grad():
+            race = weights / torch.empty_like(weights).exponential_() if self.training else weights
+            chosen = torch.zeros_like(weights).scatter_(1, race.argmax(1, keepdim=True), 1)
+        return chosen + (weights - weights.detach())

@@ -1,0 +1,53 @@
+"""TopDown (Anderson et al. 2018), and HAF (Wu et al. 2020), which is TopDown over two levels.
+
+h¹ = LSTM([h²; E·w; mean v of each level]);  A = attention over each level from h¹;  h² = LSTM([each A; h¹])
+"""
+
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from captionrl.features import FINE, GRID, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, LSTMCell
+from captionrl.networks.rows import Rows, State
+
+
+class Memory(NamedTuple):
+    levels: list[Attended]
+    mean_gates: Tensor  # (B, 4H): the means are the same at every step, so their product is taken once
+
+
+class TopDown(Decoder):
+    levels: ClassVar[tuple[str, ...]] = (GRID,)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        width, depth = settings.width, len(self.levels)
+        self.grids = nn.ModuleList(GridMap(shapes.features[level], width, settings.dropout) for level in self.levels)
+        self.attention = nn.ModuleList(AdditiveAttention(width, settings.attention_width) for _ in self.levels)
+        self.mean_gates = nn.Linear(depth * width, 4 * width, bias=False)
+        self.attention_lstm = LSTMCell(2 * width, width)
+        self.language_lstm = LSTMCell((depth + 1) * width, width)
+
+    def encode(self, features: Features) -> Memory:
+        grids = [grid(features[level]) for grid, level in zip(self.grids, self.levels, strict=True)]
+        levels = [attention.prepare(grid) for attention, grid in zip(self.attention, grids, strict=True)]  # type: ignore[operator]
+        return Memory(levels, self.mean_gates(torch.cat([grid.mean() for grid in grids], 1)))
+
+    def start(self, memory: Memory, rows: Rows) -> State:
+        return self.attention_lstm.zeros(len(rows)) * 2
+
+    def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
+        h1, c1, h2, c2 = state
+        h1, c1 = self.attention_lstm([h2, self.embed(words)], h1, c1, fixed=rows.of(memory.mean_gates))
+        looks = [attend(level, rows, h1) for attend, level in zip(self.attention, memory.levels, strict=True)]
+        contexts, weights = zip(*looks, strict=True)
+        h2, c2 = self.language_lstm([*contexts, h1], h2, c2)
+        return Step(self.dropout(h2), (h1, c1, h2, c2), dict(zip(self.levels, weights, strict=True)))
+
+
+class Haf(TopDown):
+    levels = (FINE, GRID)

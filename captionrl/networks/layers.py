@@ -1,0 +1,108 @@
+"""The pieces that networks are made of."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captionrl.features import Level
+from captionrl.networks.rows import Rows
+from captionrl.networks.stepwise import StepLinear
+
+
+class Dropout(nn.Dropout):
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training or self.p == 0 or inputs.device.type != "cpu":
+            return super().forward(inputs)
+        # On a CPU, torch's Bernoulli sampler is several times slower than its uniform one.
+        return inputs * torch.rand(inputs.shape).ge_(self.p).div_(1 - self.p).to(inputs.dtype)
+
+
+def tanh(inputs: Tensor) -> Tensor:
+    """On a CPU, torch's sigmoid is about three times as fast as its tanh."""
+    if inputs.device.type == "cpu" and inputs.dtype == torch.float32:
+        return (inputs + inputs).sigmoid_().mul(2).sub_(1)
+    return inputs.tanh()
+
+
+class ImageMap(nn.Linear):
+    """A linear map of standardised features, so that one recipe suits backbones of any scale."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return super().forward(F.layer_norm(vectors.to(self.weight.dtype), vectors.shape[-1:], eps=1e-12))
+
+
+class GridMap(nn.Module):
+    """A grid or a set of regions at the decoder's width."""
+
+    def __init__(self, feature_width: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.map, self.dropout = ImageMap(feature_width, width), Dropout(dropout)
+
+    def forward(self, level: Level) -> Level:
+        return Level(self.dropout(self.map(level.vectors).relu()), level.mask)
+
+
+class LSTMCell(nn.Module):
+    def __init__(self, input_width: int, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.gates = StepLinear(input_width + width, 4 * width)
+
+    def zeros(self, rows: int) -> tuple[Tensor, Tensor]:
+        zeros = self.gates.weight.new_zeros(rows, self.width)
+        return zeros, zeros
+
+    def forward(
+        self, inputs: list[Tensor], hidden: Tensor, cell: Tensor, fixed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`fixed` (N, 4H) is the gates' share from inputs that are the same at every step."""
+        gates = self.gates(torch.cat([*inputs, hidden], 1))
+        switches, candidate = (gates if fixed is None else gates + fixed).split([3 * self.width, self.width], 1)
+        return lstm_update(switches, tanh(candidate), cell)
+
+
+def lstm_update(switches: Tensor, candidate: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    write, keep, read = switches.sigmoid().chunk(3, 1)
+    cell = torch.addcmul(keep * cell, write, candidate)
+    return read * tanh(cell), cell
+
+
+class Attended(NamedTuple):
+    """A level made ready for attention, once per image."""
+
+    level: Level
+    keys: Tensor  # (B, K, A)
+
+
+class AdditiveAttention(nn.Module):
+    """softmax_k(w · tanh(W·v_k + U·h))."""
+
+    def __init__(self, width: int, attention_width: int) -> None:
+        super().__init__()
+        self.key = nn.Linear(width, attention_width)
+        self.query = StepLinear(width, attention_width, bias=False)
+        self.score = nn.Parameter(torch.randn(attention_width) * attention_width**-0.5)
+
+    def prepare(self, level: Level) -> Attended:
+        return Attended(level, 2 * self.key(level.vectors))
+
+    def weights(self, attended: Attended, rows: Rows, hidden: Tensor) -> Tensor:  # (N, K)
+        # tanh(x) = 2·sigmoid(2x) − 1, and the softmax cancels the constant. The sum is built in one buffer.
+        scores = rows.of(attended.keys).add_(self.query(hidden)[:, None], alpha=2).sigmoid_() @ (2 * self.score)
+        if attended.level.mask is not None:
+            scores = scores.masked_fill(~rows.of(attended.level.mask), -torch.inf)
+        return scores.softmax(1)
+
+    def forward(self, attended: Attended, rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The context (N, H) and the weights (N, K)."""
+        weights = self.weights(attended, rows, hidden)
+        return weighted_sum(attended.level.vectors, rows, weights), weights
+
+
+def weighted_sum(vectors: Tensor, rows: Rows, weights: Tensor) -> Tensor:
+    """The weights go to their images, since the (B, K, H) vectors are too large to copy for each row."""
+    images, places, _ = vectors.shape
+    table = weights.new_zeros(images * rows.per_image, places).index_copy_(0, rows.slot, weights)
+    return (table.view(images, rows.per_image, places) @ vectors).flatten(0, 1).index_select(0, rows.slot)

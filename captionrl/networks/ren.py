@@ -1,0 +1,31 @@
+"""REN, the revaluation network of Wu et al. 2020: how much does each word of a caption matter?"""
+
+import torch
+from torch import Tensor, nn
+
+from captionrl.networks.base import Network, Shapes
+from captionrl.networks.reader import CaptionReader, ReaderSettings
+from captionrl.text.special import PAD
+
+
+class RevaluationNetwork(Network):
+    def __init__(self, settings: ReaderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        self.reader = CaptionReader(settings, shapes.vocabulary)
+        self.attention = nn.Linear(settings.hidden, 1, bias=False)
+        # The first layer reads [state; attended; mean]. It is split so that the pooled part is mapped once.
+        self.from_word = nn.Linear(settings.hidden, settings.width)
+        self.from_sentence = nn.Linear(2 * settings.hidden, settings.width, bias=False)
+        self.output = nn.Linear(settings.width, 1)
+
+    def forward(self, captions: Tensor) -> Tensor:
+        """μ_t for each token of (..., T) captions, and 0 for padding. A word's weight is sigmoid(z), z ~ N(μ, σ²)."""
+        tokens = captions.flatten(0, -2)
+        hidden, packed = self.reader(tokens)
+        states, real = packed.unpack(hidden)[:, 1:], tokens != PAD  # (N, T, H), (N, T)
+        attention = self.attention(states)[..., 0].masked_fill(~real, -torch.inf).softmax(1)
+        pooled = torch.stack([attention, real / real.sum(1, keepdim=True)], 1).to(states.dtype) @ states  # (N, 2, H)
+        caption, position = real.nonzero(as_tuple=True)
+        mixed = self.from_word(states[caption, position]) + self.from_sentence(pooled.flatten(1))[caption]
+        means = self.output(mixed.relu())[:, 0].to(self.output.weight.dtype)
+        return means.new_zeros(tokens.shape).index_put((caption, position), means).view(captions.shape)

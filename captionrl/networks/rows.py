@@ -1,0 +1,65 @@
+"""Which captions a step works on. Captions leave the batch as they end, and their images' features stay put."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captionrl.text.special import PAD
+
+State = tuple[Tensor, ...]  # each (N, ...), one entry per row
+
+
+@dataclass(frozen=True)
+class Rows:
+    """N live captions out of a table of images × `per_image`."""
+
+    slot: Tensor  # (N,) the place in that table, flattened
+    image: Tensor  # (N,)
+    per_image: int
+
+    @classmethod
+    def at(cls, slot: Tensor, per_image: int) -> "Rows":
+        return cls(slot, slot // per_image, per_image)
+
+    @classmethod
+    def every(cls, images: int, per_image: int, device: torch.device) -> "Rows":
+        return cls.at(torch.arange(images * per_image, device=device), per_image)
+
+    def __len__(self) -> int:
+        return len(self.slot)
+
+    def __getitem__(self, index: Tensor | slice) -> "Rows":
+        return Rows(self.slot[index], self.image[index], self.per_image)
+
+    def of(self, per_image: Tensor) -> Tensor:
+        """Each row's entry of a (B, ...) tensor."""
+        return per_image.index_select(0, self.image)
+
+
+def select(state: State, index: Tensor) -> State:
+    return tuple(part.index_select(0, index) for part in state)
+
+
+def first(state: State, count: int) -> State:
+    return state if len(state[0]) == count else tuple(part[:count] for part in state)
+
+
+class Packed:
+    """The real tokens of (N, T) padded captions: step by step, and longest caption first within a step."""
+
+    def __init__(self, tokens: Tensor) -> None:
+        self.shape = tokens.shape
+        real = tokens != PAD
+        self.counts: list[int] = [count for count in real.sum(0).tolist() if count]  # rows at each step
+        self.order = real.sum(1).argsort(descending=True, stable=True)[: self.counts[0]]
+        step, rank = real[self.order].T.nonzero(as_tuple=True)
+        self.places = self.order[rank] * tokens.shape[1] + step
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten()[self.places]
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        """(tokens, ...) to (N, T, ...), with zeros for padding."""
+        padded = packed.new_zeros(self.shape.numel(), *packed.shape[1:])
+        return padded.index_copy_(0, self.places, packed).unflatten(0, self.shape)

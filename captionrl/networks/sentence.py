@@ -1,0 +1,40 @@
+"""SN, the sentence network of Wu et al. 2020 (Eq. 19 to 22): does a caption fit one image's references best?"""
+
+import torch
+from torch import Tensor
+
+from captionrl.networks.base import Network, Shapes
+from captionrl.networks.reader import CaptionReader, ReaderSettings, unit
+
+
+class SentenceNetwork(Network):
+    def __init__(self, settings: ReaderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        self.candidate_reader = CaptionReader(settings, shapes.vocabulary)
+        self.reference_reader = CaptionReader(settings, shapes.vocabulary)
+        # Equal at first, so that captions which share words start out close. They train apart.
+        self.reference_reader.load_state_dict(self.candidate_reader.state_dict())
+
+    def embed_candidates(self, captions: Tensor) -> Tensor:  # (N, T) to (N, H)
+        return unit(self.candidate_reader.last(captions))
+
+    def embed_references(self, captions: Tensor) -> Tensor:
+        return unit(self.reference_reader.last(captions))
+
+
+def sentence_hinge(
+    similarity: Tensor, positive: Tensor, negative: Tensor, margin: float, hardest: bool = True
+) -> Tensor:
+    """(N,), max(0, α + s·g⁻ − s·g) for each candidate s, averaged over its positives g.
+
+    `similarity` is (N, M), candidates by references; `positive` and `negative` mark its entries. g⁻ is the hardest
+    negative, or else the hinge is averaged over all negatives. With no negative it is 0.
+    """
+    candidate, reference = positive.nonzero(as_tuple=True)
+    slack = margin - similarity[candidate, reference]
+    rivals = similarity.masked_fill(~negative, -torch.inf)
+    if hardest:
+        hinge = (slack + rivals.max(1).values[candidate]).relu()
+    else:
+        hinge = (slack[:, None] + rivals[candidate]).relu().sum(1) / negative.sum(1).clamp_min(1)[candidate]
+    return hinge.new_zeros(len(similarity)).index_add(0, candidate, hinge) / positive.sum(1).clamp_min(1)

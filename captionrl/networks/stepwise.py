@@ -1,0 +1,123 @@
+"""Layers that run once per word, with one matrix product for each weight's gradient over all the words.
+
+Autograd would make a weight-sized gradient at every step and add them up. Inside `shared_weight_gradients`, a step's
+backward pass only notes its input and its output's gradient, and a node that runs after all the steps does the rest.
+Outside it, these are plain `nn.Linear` and `nn.Embedding`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Notes = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
+
+
+class _Tape(NamedTuple):
+    notes: Notes
+    link: Tensor  # empty; every step takes it as an input, which orders `_Gather` after them
+    weight: Tensor  # detached, and cast once for all steps
+    bias: Tensor | None
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The type that autocast would give a matrix product with `weight`."""
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class StepLinear(nn.Linear):
+    """For (N, D) inputs."""
+
+    tape: _Tape | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.tape is None:
+            return super().forward(inputs)
+        return _LinearStep.apply(inputs.to(self.tape.weight.dtype), self.tape.link, self.tape)
+
+    def open_tape(self) -> None:
+        notes: Notes = []
+        weight = self.weight.detach().to(compute_dtype(self.weight))
+        bias = None if self.bias is None else self.bias.detach().to(weight.dtype)
+        self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, self.bias), weight, bias)
+
+    def gradients(self, inputs: Tensor, output_gradients: Tensor) -> tuple[Tensor, Tensor | None]:
+        return output_gradients.T @ inputs, None if self.bias is None else output_gradients.sum(0)
+
+
+class StepEmbedding(nn.Embedding):
+    """For (N,) word ids."""
+
+    tape: _Tape | None = None
+
+    def forward(self, words: Tensor) -> Tensor:
+        if self.tape is None:
+            return super().forward(words)
+        return _EmbeddingStep.apply(words, self.tape.link, self.tape)
+
+    def open_tape(self) -> None:
+        notes: Notes = []
+        self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, None), self.weight.detach(), None)
+
+    def gradients(self, words: Tensor, output_gradients: Tensor) -> tuple[Tensor, None]:
+        return torch.zeros_like(self.weight).index_add_(0, words, output_gradients), None
+
+
+@contextmanager
+def shared_weight_gradients(network: nn.Module) -> Iterator[None]:
+    layers = [
+        layer
+        for layer in (network.modules() if torch.is_grad_enabled() else ())
+        if isinstance(layer, StepLinear | StepEmbedding) and layer.weight.requires_grad
+    ]
+    try:
+        for layer in layers:
+            layer.open_tape()
+        yield
+    finally:
+        for layer in layers:
+            layer.tape = None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: nn.Module, notes: Notes, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.layer, ctx.notes = layer, notes
+        return weight.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, output_gradients = (torch.cat(column) for column in zip(*ctx.notes, strict=True))
+        ctx.notes.clear()
+        return None, None, *ctx.layer.gradients(inputs, output_gradients)
+
+
+class _LinearStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, link: Tensor, tape: _Tape) -> Tensor:
+        ctx.notes = tape.notes
+        ctx.save_for_backward(inputs, tape.weight)
+        return F.linear(inputs, tape.weight, tape.bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        inputs, weight = ctx.saved_tensors
+        ctx.notes.append((inputs.detach(), gradient))
+        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None
+
+
+class _EmbeddingStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, words: Tensor, link: Tensor, tape: _Tape) -> Tensor:
+        ctx.notes = tape.notes
+        ctx.save_for_backward(words)
+        return tape.weight.index_select(0, words)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.notes.append((ctx.saved_tensors[0], gradient))
+        return None, None, None

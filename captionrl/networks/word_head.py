@@ -1,0 +1,55 @@
+"""From a decoder's output to words. With a vocabulary of thousands, most of a step's time is spent here."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captionrl.networks.stepwise import compute_dtype
+from captionrl.text.special import BOS, PAD, UNK
+
+
+class WordHead(nn.Linear):
+    def __init__(self, width: int, vocabulary: int) -> None:
+        super().__init__(width, vocabulary)
+        ban = torch.zeros(vocabulary)
+        ban[[PAD, BOS, UNK]] = -torch.inf
+        self.ban = nn.Buffer(ban, persistent=False)
+
+    @torch.no_grad()
+    def logits(self, outputs: Tensor, ban: bool = True) -> Tensor:
+        """(N, V), in full precision. `ban` rules out the tokens that are never generated."""
+        return F.linear(outputs, self.weight, self.bias + self.ban if ban else self.bias).to(self.weight.dtype)
+
+    def log_prob(self, outputs: Tensor, words: Tensor, probabilities: Tensor) -> Tensor:
+        """log p(word) with its gradient, from the (N, V) softmax that the caller already has. That is overwritten."""
+        return _LogProb.apply(outputs, self.weight, self.bias, words, probabilities)
+
+    def margin_over_mean(self, outputs: Tensor, words: Tensor) -> Tensor:
+        """log p(word) − mean_v log p(v), which label smoothing needs, without a second (N, V) tensor."""
+        weight, bias = self.weight.index_select(0, words) - self.weight.mean(0), self.bias[words] - self.bias.mean()
+        return (outputs * weight).sum(1) + bias
+
+
+class _LogProb(torch.autograd.Function):
+    """d log p(word) / d logits = onehot − p. The incoming gradient scales the narrow side of each product."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: Tensor, weight: Tensor, bias: Tensor, words: Tensor, probs: Tensor) -> Tensor:
+        chosen = probs.gather(1, words[:, None])
+        ctx.dtype = compute_dtype(weight)
+        ctx.save_for_backward(outputs, weight, probs.scatter_(1, words[:, None], chosen - 1))
+        return chosen[:, 0].clamp_min(torch.finfo(probs.dtype).tiny).log()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        outputs, weight, residual = (tensor.to(ctx.dtype) for tensor in ctx.saved_tensors)
+        scale = -gradient.to(ctx.dtype)
+        return (
+            (residual @ weight) * scale[:, None],
+            residual.T @ (outputs * scale[:, None]),
+            scale @ residual,
+            None,
+            None,
+        )
