@@ -1,0 +1,92 @@
+"""A data set's captions as token ids, with the vocabulary and the IDF table of its training split."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import captionrl.metrics.cider
+import captionrl.text
+from captionrl.files import atomic_write, file_digest, value_digest
+from captionrl.metrics.cider import IdfTable
+from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
+from captionrl.text.tokenizer import is_unspaced, tokenize_all
+from captionrl.text.vocabulary import Vocabulary
+from datamodules.annotations import collection_paused
+from datamodules.records import ImageRecord
+
+LENGTH_QUANTILE = 0.99  # of the training captions, which sets how long a generated one may be
+
+
+@dataclass
+class Corpus:
+    """Every caption is whole and ends in EOS. Words outside the vocabulary keep ids of their own, above it."""
+
+    vocabulary: Vocabulary
+    tokens: Tensor  # (all tokens,)
+    lengths: Tensor  # (captions,)
+    counts: Tensor  # (images,) captions of each
+    idf: dict[str, Tensor]
+    max_length: int
+    digest: str  # of the captions and their splits
+
+    @classmethod
+    def load(cls, images: Sequence[ImageRecord], min_count: int, cache_dir: Path) -> "Corpus":
+        """Built once for the same captions, and again when they or the code that reads them change."""
+        digest = value_digest([[image.split for image in images], [image.captions for image in images]])
+        sources = [*Path(captionrl.text.__file__).parent.glob("*.py"), captionrl.metrics.cider.__file__, __file__]
+        key = value_digest([digest, min_count, sorted(file_digest(Path(str(source))) for source in sources)])
+        path = cache_dir / "text" / f"{key}.pt"
+        if path.exists():
+            stored: dict[str, Any] = torch.load(path, weights_only=True)
+            return cls(Vocabulary(**stored.pop("vocabulary")), **stored)
+        with collection_paused():
+            corpus = cls.build(images, min_count, digest)
+        with atomic_write(path) as file:
+            torch.save(vars(corpus) | {"vocabulary": asdict(corpus.vocabulary)}, file)
+        return corpus
+
+    @classmethod
+    def build(cls, images: Sequence[ImageRecord], min_count: int, digest: str = "") -> "Corpus":
+        by_character = is_unspaced([text for image in images if image.split == "train" for text in image.captions])
+        captions = tokenize_all([text for image in images for text in image.captions], by_character)
+        counts = torch.tensor([len(image.captions) for image in images])
+        trains = torch.tensor([image.split == "train" for image in images]).repeat_interleave(counts)
+
+        seen = Counter(
+            chain.from_iterable(words for words, kept in zip(captions, trains.tolist(), strict=True) if kept)
+        )
+        words = sorted((word for word, count in seen.items() if count >= min_count), key=lambda w: (-seen[w], w))
+        rare = sorted(set(chain.from_iterable(captions)).difference(words))
+        ids = {word: number for number, word in enumerate(words + rare, len(SPECIAL_TOKENS))}
+        flat = chain.from_iterable(chain(map(ids.__getitem__, caption), (EOS,)) for caption in captions)
+        tokens = torch.from_numpy(np.fromiter(flat, np.int32))
+        lengths = torch.tensor([len(caption) + 1 for caption in captions])
+        del captions
+
+        image = torch.arange(len(images)).repeat_interleave(counts)
+        idf = IdfTable.from_references(tokens[trains.repeat_interleave(lengths)], lengths[trains], image[trains])
+        max_length = min(1024, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
+        return cls(Vocabulary(words, by_character), tokens, lengths, counts, idf.to_tensors(), max_length, digest)
+
+    def references(self, images: Tensor) -> Tensor:
+        """(B, R, L), padded along both of the last two axes."""
+        first_captions, first_tokens = self._starts
+        number = torch.arange(int(self.counts[images].max()))
+        real = number < self.counts[images, None]
+        caption = (first_captions[images, None] + number) * real
+        lengths = self.lengths[caption] * real
+        position = torch.arange(int(lengths.max()))
+        inside = position < lengths[..., None]
+        return self.tokens[(first_tokens[caption, None] + position) * inside].long().masked_fill_(~inside, PAD)
+
+    @cached_property
+    def _starts(self) -> tuple[Tensor, Tensor]:
+        return self.counts.cumsum(0) - self.counts, self.lengths.cumsum(0) - self.lengths

@@ -1,0 +1,91 @@
+"""Filling the feature store with the images that it lacks."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captionrl.encoders import READY, Encoder, EncoderSpec
+from captionrl.errors import UserError
+from captionrl.features import levels_of_regions
+from captionrl.progress import notice, track
+from datamodules.records import ImageRecord
+from datamodules.store import VALUE, FeatureStore
+
+IMAGES_PER_WRITE = 128
+
+Extracted = tuple[str, dict[str, Tensor] | UserError]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the work that falls to this process."""
+
+    rank: int = 0
+    ranks: int = 1
+
+
+def extract(
+    store: FeatureStore,
+    spec: EncoderSpec,
+    images: Mapping[str, ImageRecord],
+    levels: Sequence[str],
+    device: torch.device,
+    share: Share,
+) -> dict[str, str]:
+    """Extract this process's share of `images`, by digest. Returns the reason for each one that cannot be read."""
+    present = set.intersection(*(store.digests(level) for level in levels))
+    lacking = {digest: image for digest, image in images.items() if digest not in present}
+    # Shares follow from the digest, so they do not depend on how far the other ranks have come.
+    mine = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
+    if not mine:
+        return {}
+    if spec.name == READY:
+        results = _imported(mine)
+    else:
+        encoder = Encoder(spec).to(device)
+        spec, results = encoder.spec, zip(mine, encoder.encode([image.path for image in mine.values()]), strict=True)
+
+    unreadable: dict[str, str] = {}
+    pending: dict[str, dict[str, Tensor]] = {}
+    announced = False
+    for digest, result in track(results, "Extracting features", len(mine), quiet=share.rank > 0):
+        if isinstance(result, UserError):
+            unreadable[digest] = str(result)
+            continue
+        pending[digest] = {level: result[level].half() for level in levels}
+        if not all(vectors.isfinite().all() for vectors in pending[digest].values()):
+            raise UserError(f"The features of {mine[digest].path} are not finite numbers below 65,504.")
+        if not announced:
+            _check_space(store, pending[digest], len(lacking), say=share.rank == 0)
+            announced = True
+        if len(pending) == IMAGES_PER_WRITE:
+            store.append(spec, pending)
+            pending = {}
+    store.append(spec, pending)
+    return unreadable
+
+
+def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
+    from datamodules.ready_features import read_features
+
+    digests = {id(image): digest for digest, image in images.items()}
+    for image, regions in read_features(list(images.values())):
+        yield digests[id(image)], levels_of_regions(torch.tensor(regions))
+
+
+def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int, say: bool) -> None:
+    needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
+    store.folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(store.folder).free
+    size = f"The features of {images:,} images take {_size(needed)} in {store.folder}"
+    if needed > free:
+        raise UserError(f"{size}, where {_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk.")
+    if say:
+        notice(f"{size}.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,44 @@
+"""Flickr8k's expert grades: how well a caption of one image describes another, from 1 to 4."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from captionrl.errors import UserError
+from datamodules.records import ImageRecord
+
+GRADES_FILE = "ExpertAnnotations.txt"
+
+
+class Graded(NamedTuple):
+    image: int  # places in the data set
+    source: int  # the image that the caption was written for
+    number: int  # which of that image's captions
+    grades: list[int]
+
+
+def read_grades(folder: Path, images: Sequence[ImageRecord]) -> list[Graded]:
+    """Pairs whose caption is one of the image's own references are left out, as is usual: overlap would be perfect."""
+    path = next((path for path in sorted(folder.rglob(GRADES_FILE)) if "__MACOSX" not in path.parts), None)
+    if path is None:
+        raise UserError(f"There is no {GRADES_FILE} in {folder}. Set data to Flickr8k's folder, or data=flickr8k.")
+    place = {PurePosixPath(str(image.id)).name: number for number, image in enumerate(images)}
+    pairs = []
+    for line_number, line in enumerate(path.read_text("utf-8-sig", errors="replace").splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            image, caption, first, *others = line.split()
+            source, _, number = caption.partition("#")
+            pair = Graded(place[image], place[source], int(number), [int(grade) for grade in (first, *others)])
+            if not 0 <= pair.number < len(images[pair.source].captions):
+                raise KeyError(caption)
+        except KeyError as error:
+            raise UserError(f"{path}, line {line_number}: the data has no {error.args[0]}.") from error
+        except ValueError as error:
+            raise UserError(f"{path}, line {line_number}: expected an image, IMAGE#NUMBER and grades.") from error
+        if pair.image != pair.source:
+            pairs.append(pair)
+    if not pairs:
+        raise UserError(f"{path} grades no caption of another image.")
+    return pairs

@@ -1,0 +1,64 @@
+"""Which images make up each batch, and reading them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from captionrl.errors import UserError
+from datamodules.batch import Batch
+from datamodules.corpus import Corpus
+from datamodules.extraction import Share
+from datamodules.records import ImageRecord
+from datamodules.store import LevelReader
+
+
+class Draw(NamedTuple):
+    images: list[int]  # of all ranks
+    share: slice  # this rank's
+
+
+class BatchReader(Dataset[Batch]):
+    def __init__(self, images: Sequence[ImageRecord], corpus: Corpus, levels: Mapping[str, LevelReader]) -> None:
+        self.images, self.corpus, self.levels = images, corpus, levels
+
+    def __getitem__(self, draw: Draw) -> Batch:
+        mine = draw.images[draw.share]
+        return Batch(
+            index=torch.tensor(mine),
+            features={name: level.read(mine) for name, level in self.levels.items()},
+            image_ids=[self.images[i].id for i in mine],
+            texts=[self.images[i].captions for i in mine],
+            all_references=self.corpus.references(torch.tensor(draw.images)),
+            share=draw.share,
+        )
+
+
+class TrainingDraws(Sampler[Draw]):
+    """Whole batches in an order that follows from the seed and the epoch, whatever the number of ranks."""
+
+    def __init__(self, images: Sequence[int], batch_size: int, seed: int, share: Share) -> None:
+        self.images, self.batch_size, self.seed, self.epoch = images, min(batch_size, len(images)), seed, 0
+        if self.batch_size < share.ranks:
+            raise UserError(f"A batch of {self.batch_size} images cannot be shared by {share.ranks} ranks.")
+        self.share = slice(*(self.batch_size * rank // share.ranks for rank in (share.rank, share.rank + 1)))
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.images) // self.batch_size
+
+    def __iter__(self) -> Iterator[Draw]:
+        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.images)
+        for batch in order[: len(self) * self.batch_size].reshape(len(self), -1):
+            yield Draw(batch.tolist(), self.share)
+
+
+def ordered_draws(images: Sequence[int], batch_size: int, share: Share) -> list[Draw]:
+    """The batches of one process, dealt out to the ranks. Ranks that run short repeat one, to stay in step."""
+    batches = [list(images[i : i + batch_size]) for i in range(0, len(images), batch_size)]
+    turns = range(share.rank, len(batches) + -len(batches) % share.ranks, share.ranks)
+    return [Draw(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]

@@ -1,0 +1,77 @@
+"""A data set that has been read and tokenised, and whose images have their place in a feature store."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from captionrl.encoders import PATCHES, READY, EncoderSpec
+from captionrl.files import value_digest
+from captionrl.settings import require_range
+from datamodules.corpus import Corpus
+from datamodules.digests import content_digests
+from datamodules.downloads import ARCHIVES
+from datamodules.scenes import SCENES, write_scenes
+from datamodules.sources import existing_path, load_dataset
+from datamodules.store import FeatureStore
+
+
+@dataclass
+class DataSettings:
+    data: str = SCENES  # scenes, flickr8k, flickr30k, coco, or a path
+    features: str | None = None  # ready features, where they do not lie beside the annotations
+    encoder: str = PATCHES  # or a timm name
+    encoder_weights: str | None = None  # a file, or "random"
+    image_size: int | None = None
+    grid_size: int | None = None
+    min_count: int = 5
+    scene_count: int = 1000
+    cache_dir: str = "~/.cache/captionrl"
+
+    def __post_init__(self) -> None:
+        require_range(self, "grid_size", "min_count", low=1)
+        require_range(self, "image_size", low=16, high=4096)
+        require_range(self, "scene_count", low=8, high=1_000_000)
+
+    def encoder_spec(self) -> EncoderSpec:
+        spec = EncoderSpec(self.encoder, image_size=self.image_size, grid_size=self.grid_size)
+        return spec.with_weights(self.encoder_weights)
+
+
+class PreparedData:
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings, self.cache_dir = settings, Path(settings.cache_dir).expanduser()
+        spec = settings.encoder_spec()
+        source = str(write_scenes(self.cache_dir, settings.scene_count)) if settings.data == SCENES else settings.data
+        dataset = load_dataset(source, self.cache_dir, Path(settings.features) if settings.features else None)
+        self.images, self.notices = dataset.images, dataset.notices
+        self.digests = content_digests([image.path for image in self.images], self.cache_dir)
+        if dataset.ready_features:
+            # One file may hold many images. Each set of files has its own store, since widths differ between them.
+            spec = EncoderSpec(READY, weights_digest=value_digest(sorted(set(self.digests))))
+            self.digests = [value_digest([d, image.id]) for d, image in zip(self.digests, self.images, strict=True)]
+        self.spec, self.store = spec, FeatureStore.for_encoder(self.cache_dir, spec)
+
+    @property
+    def source(self) -> str:
+        """The `data` setting, in a form that holds from any working folder."""
+        named = self.settings.data in (SCENES, *ARCHIVES)
+        return self.settings.data if named else str(existing_path(self.settings.data))
+
+    @property
+    def encoder(self) -> EncoderSpec:
+        """With its transform, once anything has been extracted."""
+        return replace(self.store.encoder or self.spec, weights=self.spec.weights)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus.load(self.images, self.settings.min_count, self.cache_dir)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything about the data that could change a result, and not with where the files lie."""
+        text = [self.corpus.digest, asdict(self.corpus.vocabulary)]
+        return value_digest([text, asdict(self.spec.portable()), self.digests, [image.id for image in self.images]])
+
+    def split(self, name: str) -> Sequence[int]:
+        return [i for i, image in enumerate(self.images) if image.split == name]
