@@ -1,0 +1,1 @@
+"""What runs beside training: keeping models, logging curves and reporting progress."""

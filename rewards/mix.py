@@ -1,0 +1,71 @@
+"""A weighted sum of rewards, each of which is checked before it can reach a gradient."""
+
+import traceback
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from captionrl.errors import UserError
+from rewards.rollout import Reward, Rollout
+
+
+class Term(NamedTuple):
+    reward: Reward
+    weight: float
+
+
+class RewardMix:
+    """Not a Module: its networks stay out of the optimiser, of checkpoints and of `train()`."""
+
+    def __init__(self, terms: Mapping[str, Term]) -> None:
+        self.terms = dict(terms)
+
+    @property
+    def levels(self) -> list[str]:
+        """The image features that the terms ask for, through a `levels` attribute."""
+        return [level for term in self.terms.values() for level in getattr(term.reward, "levels", ())]
+
+    def to(self, device: torch.device) -> None:
+        for term in self.terms.values():
+            if isinstance(term.reward, nn.Module):
+                term.reward.to(device)
+
+    def without(self, name: str | None) -> "RewardMix":
+        return RewardMix({other: term for other, term in self.terms.items() if other != name})
+
+    def score(self, rollout: Rollout) -> dict[str, Tensor]:
+        """Each term unweighted, as (B, S)."""
+        return {name: checked(name, term.reward, rollout) for name, term in self.terms.items()}
+
+    def total(self, scores: Mapping[str, Tensor], rollout: Rollout) -> Tensor:
+        zeros = torch.zeros(rollout.grouped.shape[:2], device=rollout.grouped.device)
+        return sum((term.weight * scores[name] for name, term in self.terms.items()), zeros)
+
+    def __call__(self, rollout: Rollout) -> Tensor:
+        return self.total(self.score(rollout), rollout)
+
+
+@torch.no_grad()
+def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
+    try:
+        result = reward(rollout)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"The reward '{name}' raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+        ) from error
+    try:
+        scores = torch.as_tensor(result, dtype=torch.float32, device=rollout.grouped.device).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(f"The reward '{name}' must return a list of numbers, not {result!r:.80}.") from error
+    if scores.shape != (len(rollout),):
+        got = len(scores) if scores.ndim == 1 else f"shape {tuple(scores.shape)}"
+        raise UserError(f"The reward '{name}' must return one number per caption: {len(rollout)}, not {got}.")
+    if not scores.isfinite().all():
+        row = int(scores.isfinite().logical_not().nonzero()[0])
+        value = "NaN" if scores[row].isnan() else float(scores[row])
+        image, caption = rollout.image_ids[row], rollout.captions[row]
+        raise UserError(f"The reward '{name}' returned {value} for image {image}, caption '{caption}'.")
+    return scores.reshape(rollout.grouped.shape[:2])

@@ -1,0 +1,39 @@
+"""Rewards that count the words shared with the references. They work on token ids, on the training device."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from captionrl.metrics.bleu import sentence_bleu
+from captionrl.metrics.cider import IdfTable, cider_d
+from captionrl.metrics.rouge import rouge_l
+from captionrl.text.special import EOS, PAD
+from rewards.rollout import Rollout
+
+
+def _arguments(rollout: Rollout, eos: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """With EOS as a word, a fragment such as "a dog with a" no longer beats the whole caption."""
+    tokens, references = rollout.tokens, rollout.reference_tokens
+    if not eos:
+        tokens, references = (ids.masked_fill(ids == EOS, PAD) for ids in (tokens, references))
+    return tokens, rollout.image, references
+
+
+class CiderReward(nn.Module):
+    """CIDEr-D with the training split's IDF, so that it never depends on the other images of a batch."""
+
+    def __init__(self, table: IdfTable, eos: bool = True) -> None:
+        super().__init__()
+        self.table, self.eos = table, eos
+
+    def forward(self, rollout: Rollout) -> Tensor:
+        return cider_d(*_arguments(rollout, self.eos), self.table)
+
+
+def bleu_reward(eos: bool = True) -> Callable[[Rollout], Tensor]:
+    """BLEU-4 of each caption by itself."""
+    return lambda rollout: sentence_bleu(*_arguments(rollout, eos))[:, 3]
+
+
+def rouge_reward(eos: bool = True) -> Callable[[Rollout], Tensor]:
+    return lambda rollout: rouge_l(*_arguments(rollout, eos))

@@ -1,0 +1,51 @@
+"""Rewards by the names that recipes use."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from captionrl.errors import UserError
+from captionrl.metrics.cider import IdfTable
+from captionrl.plugins import find_part
+from datamodules.corpus import Corpus
+from rewards.learned import SentenceReward, VisionLanguageReward
+from rewards.overlap import CiderReward, bleu_reward, rouge_reward
+from rewards.rollout import Reward
+
+VISION_LANGUAGE = "vision_language"
+
+
+@dataclass
+class RewardSettings:
+    use: str | None = None  # a built-in name or file.py:function; by default the reward's own name
+    weight: float = 1.0
+    eos: bool = True  # cider, bleu and rouge: EOS counts as a word
+    margin: float = 0.2  # sn
+    network: str | None = None  # vision_language and sn: the recipe or the finished stage that trains it
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.weight):
+            raise UserError(f"A reward's weight must be a finite number, not {self.weight}.")
+
+
+class BuiltIn(NamedTuple):
+    build: Callable[[RewardSettings, Corpus, Any], Reward]  # the last argument is its network
+    network: str | None = None  # its name in a checkpoint
+    recipe: str | None = None  # which trains that network, unless the settings name another
+
+
+REWARDS = {
+    "cider": BuiltIn(lambda settings, corpus, _: CiderReward(IdfTable.from_tensors(corpus.idf), settings.eos)),
+    "bleu": BuiltIn(lambda settings, *_: bleu_reward(settings.eos)),
+    "rouge": BuiltIn(lambda settings, *_: rouge_reward(settings.eos)),
+    VISION_LANGUAGE: BuiltIn(lambda _, __, network: VisionLanguageReward(network), "embedding", "pretrain-embedding"),
+    "sn": BuiltIn(lambda settings, _, network: SentenceReward(network, settings.margin), "sn", "pretrain-sn"),
+}
+
+
+def find_reward(use: str) -> BuiltIn:
+    found = find_part("reward", use, REWARDS)
+    if isinstance(found, BuiltIn):
+        return found
+    return BuiltIn(lambda *_: found() if isinstance(found, type) else found)
