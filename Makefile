@@ -1,0 +1,35 @@
+# DATA names a data set and ARGS holds more keys: make rl-mlpr DATA=flickr8k ARGS="size=small"
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf
+KEYS = $(if $(DATA),"data=$(DATA)") $(ARGS)
+
+.PHONY: help install test lint bench $(RECIPES)
+
+help:
+	@echo 'make RECIPE [DATA=...] [ARGS="key=value ..."]   train; with no DATA, on generated scenes'
+	@echo '  recipes: $(RECIPES)'
+	@echo 'make test      run the tests'
+	@echo 'make lint      ruff, mypy and import-linter'
+	@echo 'make bench     time the features on this machine'
+	@echo 'make install   only create .venv, as every other target does on first use'
+
+install: $(READY)
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(RECIPES): $(READY)
+	$(BIN)/captionrl train $@ $(KEYS)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports

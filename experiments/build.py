@@ -1,0 +1,119 @@
+"""From a stage's settings to its Lightning module and its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning_fabric import Fabric
+
+from captionrl.checkpoint import JUDGES, Checkpoint
+from captionrl.decoding import DecodeSettings
+from captionrl.errors import UserError
+from captionrl.networks.decoders import find_decoder
+from captionrl.networks.embedding import EmbeddingNetwork
+from datamodules.datamodule import CaptionDataModule
+from datamodules.prepared import PreparedData
+from datamodules.records import SPLITS
+from experiments.plan import POLICY, Stage
+from experiments.schema import EmbeddingConfig, RlConfig, XeConfig
+from lightning_modules.base import StageModule
+from lightning_modules.embedding import EmbeddingModule
+from lightning_modules.rl import RlModule
+from lightning_modules.xe import XeModule
+from rewards.mix import RewardMix, Term
+from rewards.registry import find_reward
+
+
+def levels_needed(stage: Stage) -> list[str]:
+    """The image features that a stage reads, as far as that is known before its inputs are trained."""
+    config = stage.config
+    if isinstance(config, XeConfig):
+        return list(find_decoder(config.decoder.use).levels)
+    if isinstance(config, EmbeddingConfig):
+        return list(JUDGES[config.network].levels)
+    assert isinstance(config, RlConfig)
+    return list(EmbeddingNetwork.levels) if config.sentence_policy else []
+
+
+@dataclass
+class Builder:
+    stage: Stage
+    data: PreparedData
+    inputs: Mapping[str, Path]  # each role's checkpoint
+    fabric: Fabric
+    also_extract: Sequence[str] = ()  # levels that later stages need, so that the backbone runs once
+
+    def build(self) -> tuple[StageModule, CaptionDataModule]:
+        config = self.stage.config
+        if not self.data.corpus.vocabulary.words:
+            raise UserError(f"No word occurs {config.min_count} times in the training captions. Set min_count=1.")
+        if isinstance(config, RlConfig):
+            return self._rl(config)
+        datamodule = self.datamodule(levels_needed(self.stage))
+        if isinstance(config, XeConfig):
+            decoder = find_decoder(config.decoder.use)(config.decoder, datamodule.shapes)
+            decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
+            model = self._model({"decoder": decoder}, decode)
+            return XeModule(model, config.optimiser, config.label_smoothing), datamodule
+        assert isinstance(config, EmbeddingConfig)
+        model = self._model({config.network: JUDGES[config.network](config.reader, datamodule.shapes)})
+        return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
+
+    def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
+        start = self._input(POLICY)
+        decoder = start.require("decoder", config.start_from)
+        rewards = self.rewards()
+        datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
+
+        networks = {"decoder": decoder}
+        for name, judge in (("sentence_policy", config.sentence_policy), ("ren", config.ren)):
+            if judge:  # one that the earlier stage trained goes on learning
+                reader, earlier = judge.reader(decoder.settings.width), start.networks.get(name)
+                kept = earlier is not None and earlier.settings == reader
+                networks[name] = earlier if kept else JUDGES[name](reader, datamodule.shapes)
+        assert start.decode is not None
+        beta = config.sentence_policy.beta if config.sentence_policy else 1.0
+        decode = DecodeSettings(config.beam_size, beta, max_length=config.max_length or start.decode.max_length)
+        return RlModule(self._model(networks, decode), config.optimiser, config, rewards, datamodule), datamodule
+
+    def rewards(self) -> RewardMix:
+        config = self.stage.config
+        assert isinstance(config, RlConfig)
+        terms = {}
+        for name, use, settings in config.reward_terms():
+            found, role = find_reward(use), f"rewards.{name}"
+            network = self._input(role).require(found.network, self.inputs[role]) if found.network else None
+            terms[name] = Term(found.build(settings, self.data.corpus, network), settings.weight)
+        return RewardMix(terms)
+
+    def datamodule(self, levels: Sequence[str]) -> CaptionDataModule:
+        config = self.stage.config
+        datamodule = CaptionDataModule(self.data, levels, config.batch_size, config.seed, config.workers)
+        datamodule.extract(self.fabric, SPLITS, self.also_extract)
+        torch.manual_seed(config.seed)  # networks are made next
+        return datamodule
+
+    def _model(self, networks: dict[str, Any], decode: DecodeSettings | None = None) -> Checkpoint:
+        config = asdict(self.stage.config) | {"data": self.data.source}
+        if self.stage.config.features:
+            config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
+        return Checkpoint(networks, self.data.corpus.vocabulary, self.data.encoder, decode, config)
+
+    def _input(self, role: str) -> Checkpoint:
+        source: Stage | Path = self.stage.inputs[role]
+        while isinstance(source, Stage) and POLICY in source.inputs:
+            source = source.inputs[POLICY]
+        named = source.config.decoder.use if isinstance(source, Stage) and isinstance(source.config, XeConfig) else None
+        model = Checkpoint.load(self.inputs[role], named)
+        if model.vocabulary != self.data.corpus.vocabulary:
+            raise UserError(f"{self.inputs[role]} has another vocabulary. Use the data and min_count that it had.")
+        reads_images = any(network.levels for network in model.networks.values())
+        if reads_images and not model.encoder.fits(self.data.spec):
+            spec = model.encoder
+            raise UserError(
+                f"{self.inputs[role]} was trained on other features. "
+                f"Set encoder={spec.name} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
+            )
+        return model

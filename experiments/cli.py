@@ -1,0 +1,205 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from captionrl.errors import UserError
+from captionrl.progress import notice, printable
+
+app = typer.Typer(
+    help="Train image captioners with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, typer.Argument(help="A stage's folder or a checkpoint.", show_default=False)]
+Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A name, such as rl-mlpr, rl-haf or rl-scst, or a YAML file.")],
+    keys: Keys = None,
+    as_json: Json = False,
+) -> None:
+    """Run the stages that a recipe lacks, and reuse those that are finished."""
+    with _working():
+        from experiments import runner
+        from experiments.keys import parse_arguments
+        from experiments.tables import training_summary
+
+        outcomes = runner.train(recipe, parse_arguments(keys or ()))
+    stages = [
+        {
+            "name": each.stage.name,
+            "dir": str(each.folder.path.absolute()),
+            "reused": each.reused,
+            "val": each.result["val"],
+        }
+        for each in outcomes
+    ]
+    _show({"stages": stages} if as_json else training_summary(recipe, outcomes))
+
+
+@app.command()
+def prepare(keys: Keys = None) -> None:
+    """Download and check the data, and extract the features that recipe=NAME needs (rl-mlpr by default)."""
+    with _working():
+        from experiments.keys import parse_arguments
+        from experiments.plan import plan
+        from experiments.runner import Runner
+
+        overrides = parse_arguments(keys or ())
+        data = Runner(plan(overrides.pop("recipe", "rl-mlpr"), overrides)).prepare()
+    _show(f"{len(data.images):,} images and {len(data.corpus.vocabulary.words):,} words are ready: {data.store.folder}")
+
+
+@app.command()
+def inspect(
+    annotations: Annotated[str, typer.Argument(help="An annotation file, or a data set's folder.")],
+    as_json: Json = False,
+) -> None:
+    """Say what was read: counts, splits, caption lengths and anything missing."""
+    with _working():
+        import yaml
+
+        from datamodules.summary import summarise
+
+        summary = summarise(annotations, Path("~/.cache/captionrl").expanduser())
+    _show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
+
+
+@app.command()
+def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
+    """Score a trained captioner on split=test (or val), and save its captions."""
+    with _working():
+        from experiments import evaluation
+        from experiments.keys import parse_arguments
+        from experiments.tables import score_table
+
+        scores = evaluation.evaluate(run, parse_arguments(keys or ()))
+    _show(scores if as_json else score_table(scores))
+
+
+@app.command()
+def caption(
+    run: Run,
+    arguments: Annotated[list[str], typer.Argument(metavar="PATH... [KEY=VALUE]...", help="Images or folders.")],
+    as_json: Json = False,
+) -> None:
+    """Caption images. One that cannot be read is named, and the others are still printed."""
+    with _working():
+        from captionrl.images import find_images
+        from captionrl.progress import track
+        from experiments.inference import load_captioner
+
+        paths, overrides = _paths_and_keys(arguments)
+        images = find_images(paths)
+        captions = load_captioner(run, overrides).caption_each(images)
+        results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 50), strict=True))
+    rows = [{"image": str(image), "caption": text} for image, text in results if isinstance(text, str)]
+    _show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
+    if failures := [str(error) for _, error in results if isinstance(error, UserError)]:
+        raise UserError("\n".join(failures))
+
+
+@app.command()
+def explain(
+    run: Run,
+    image: Annotated[Path, typer.Argument(show_default=False)],
+    keys: Keys = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default IMAGE-attention.png, here.")] = None,
+) -> None:
+    """Draw where the model looked for each word, at each level, with REN's weight beside the word."""
+    with _working():
+        from captionrl.pictures import draw_explanation
+        from experiments.inference import load_captioner
+        from experiments.keys import parse_arguments
+
+        explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
+        output = output or Path(f"{image.stem}-attention.png")
+        draw_explanation(image, explanation, output)
+    _show(f"{explanation.caption}\nThe picture is in {output}")
+
+
+@app.command()
+def score(
+    predictions: Annotated[Path, typer.Argument(help="A results file in COCO's layout.")],
+    references: Annotated[Path, typer.Argument(help="An annotation file, or a data set's folder.")],
+    metrics: Annotated[str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice.")] = "bleu,rouge,cider",
+    against: Annotated[Path | None, typer.Option(help="A second results file, for a paired bootstrap.")] = None,
+    per_image: Annotated[Path | None, typer.Option(help="Write each image's scores to this .csv or .json.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default, each split that has a prediction.")] = None,
+    subset: Annotated[bool, typer.Option("--subset", help="Score only the images that have a prediction.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score anyone's captions as pycocoevalcap does. Only METEOR and SPICE need Java."""
+    with _working():
+        from experiments.scoring import score_files, write_per_image
+        from experiments.tables import comparison_table, score_table
+
+        scores = score_files(predictions, references, metrics, against, split, subset)
+        for note in scores.notes:
+            notice(note)
+        if per_image:
+            write_per_image(scores, per_image)
+    _show(scores.to_json() if as_json else comparison_table(scores) if against else score_table(scores.corpus))
+
+
+@app.command()
+def agreement(keys: Keys = None, as_json: Json = False) -> None:
+    """Kendall's tau between each reward and people's grades of captions in Flickr8k, which data=PATH names."""
+    with _working():
+        from experiments.agreement import measure_agreement
+        from experiments.keys import parse_arguments
+        from experiments.tables import table
+
+        taus = measure_agreement(parse_arguments(keys or ()))
+    rows = [[name, *values.values()] for name, values in taus.items()]
+    _show(taus if as_json else table([["reward", *next(iter(taus.values()))], *rows]))
+
+
+def _paths_and_keys(arguments: list[str]) -> tuple[list[Path], dict[str, Any]]:
+    from experiments.keys import parse_arguments
+
+    keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
+    paths = [Path(argument) for argument in arguments if argument not in keys]
+    if not paths:
+        raise UserError("Name at least one image or folder.")
+    return paths, parse_arguments(keys)
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    """Whatever libraries and users' rewards print goes to standard error."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def _show(result: Any) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized() and distributed.get_rank() > 0:
+        return
+    if result != "":
+        print(printable(result) if isinstance(result, str) else json.dumps(result, indent=1), flush=True)
+
+
+def main() -> None:
+    try:
+        app()
+    except UserError as error:
+        notice(f"Error: {error}")
+        sys.exit(1)
+    except OSError as error:  # a full disk, a read-only folder
+        notice(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
+        sys.exit(1)

@@ -1,0 +1,93 @@
+"""Scores a trained captioner on a split, and writes its captions in the layout of COCO's test server."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from captionrl.captioner import load_for_decoding
+from captionrl.checkpoint import MODEL_FILE, Checkpoint, checkpoint_path
+from captionrl.encoders import READY
+from captionrl.errors import UserError, unknown
+from captionrl.files import value_digest, write_json
+from captionrl.metrics import DEFAULT_METRICS
+from captionrl.metrics.scores import parse_metrics
+from captionrl.progress import notice
+from datamodules.datamodule import CaptionDataModule
+from datamodules.prepared import DataSettings, PreparedData
+from datamodules.records import SPLITS
+from experiments.inference import ModelKeys
+from experiments.keys import apply
+from experiments.launch import launch, make_trainer
+from lightning_modules.base import OptimiserSettings
+from lightning_modules.captioning import CaptioningModule
+
+
+@dataclass
+class EvaluateKeys(ModelKeys):
+    split: str = "test"
+    metrics: str = ",".join(DEFAULT_METRICS)
+    output: str | None = None  # the results file; by default beside the checkpoint
+    data: str | None = None  # these three default to the training's
+    features: str | None = None
+    cache_dir: str | None = None
+    workers: int = 0
+    trainer: dict[str, Any] = field(default_factory=dict)
+
+
+def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
+    keys: EvaluateKeys = apply(EvaluateKeys, overrides)
+    if keys.split not in SPLITS:
+        raise unknown("split", keys.split, SPLITS)
+    model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding())
+    module = CaptioningModule(model, OptimiserSettings(), parse_metrics(keys.metrics))
+    trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
+    fabric.seed_everything(keys.seed, verbose=False)
+
+    data = PreparedData(_data_settings(model, keys))
+    if not model.encoder.fits(data.spec):
+        wanted = "ready features" if model.encoder.name == READY else "images"
+        raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
+    networks = model.networks.values()
+    levels = [level for network in networks for level in network.levels]
+    datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=keys.split)
+    datamodule.extract(fabric, [keys.split])
+    for level, width in datamodule.shapes.features.items():
+        if any(network.shapes.features.get(level, width) != width for network in networks):
+            raise UserError(f"{run} was not trained on features of width {width}.")
+    trainer.validate(module, datamodule=datamodule, verbose=False)
+
+    assert module.report is not None
+    if fabric.is_global_zero:
+        for line in [*data.notices, *module.report.notes]:
+            notice(line)
+        results = [{"image_id": image.image_id, "caption": image.caption} for image in module.captioned.values()]
+        path = Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
+        try:
+            write_json(path, results)
+            notice(f"The captions are in {path}")
+        except OSError as error:
+            if keys.output:
+                raise
+            notice(f"The captions were not saved to {path}: {error.strerror}. Name a file with output=FILE.")
+    return module.scores
+
+
+def _data_settings(model: Checkpoint, keys: EvaluateKeys) -> DataSettings:
+    settings = {name.name: model.config[name.name] for name in fields(DataSettings)}
+    settings["encoder_weights"] = model.encoder.weights
+    if keys.data:
+        settings["features"] = None
+    if not Path(settings["cache_dir"]).expanduser().is_dir():  # the checkpoint came from another machine
+        del settings["cache_dir"]
+    given = {name: value for name in ("data", "features", "cache_dir") if (value := getattr(keys, name))}
+    return DataSettings(**settings | given)
+
+
+def _results_path(run: Path, keys: EvaluateKeys) -> Path:
+    """The name that the test server asks for. Other settings get another name, so no result overwrites another."""
+    checkpoint = checkpoint_path(run)
+    changes = keys.decoding() | {name: value for name in ("data", "features", "seed") if (value := getattr(keys, name))}
+    name = "captionrl" if checkpoint.name == MODEL_FILE else checkpoint.stem
+    suffix = f"-{value_digest(changes)[:6]}" if changes else ""
+    return checkpoint.with_name(f"captions_{keys.split}_{name}{suffix}_results.json")

@@ -1,0 +1,79 @@
+"""Recipe files: what a stage is, what it extends, and what changes with its size."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from captionrl.errors import UserError, unknown
+from experiments.keys import assign, flatten
+from experiments.schema import MODULES, SIZES
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").rglob("*.yaml"))}
+NAMES = [name for name in BUILT_IN if not name.startswith("_")]
+SUFFIXES = (".yaml", ".yml")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @classmethod
+    def find(cls, reference: str, beside: Path | None = None) -> "Recipe":
+        """A built-in name, or a YAML file; a recipe may name one that lies `beside` it."""
+        if reference in BUILT_IN:
+            return cls(BUILT_IN[reference])
+        if not reference.endswith(SUFFIXES):
+            raise unknown("recipe", reference, NAMES)
+        path = Path(_located(reference, beside)).expanduser()
+        if not path.is_file():
+            raise UserError(f"There is no recipe file {reference}.")
+        return cls(path.resolve())
+
+    def layers(self, below: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
+        """The files' contents, from the one that extends nothing to this one."""
+        if self.path in below:
+            raise UserError(f"{self.path} extends itself.")
+        try:
+            content = OmegaConf.to_container(OmegaConf.create(self.path.read_text("utf-8-sig")))
+        except (yaml.YAMLError, OmegaConfBaseException, UnicodeDecodeError) as error:
+            raise UserError(f"{self.path} is not valid YAML: {' '.join(str(error).split())}") from error
+        if not isinstance(content, dict):
+            raise UserError(f"{self.path} must hold keys and values, such as 'extends: rl-scst'.")
+        own: dict[str, Any] = {str(key): value for key, value in content.items()}
+        parent = own.pop("extends", None)
+        inherited = Recipe.find(str(parent), self.path.parent).layers((*below, self.path)) if parent else []
+        return [*inherited, (self.path, own)]
+
+    def own_value(self, key: str) -> Any:
+        return next((layer[key] for _, layer in reversed(self.layers()) if key in layer), None)
+
+    def config(self, size: str) -> DictConfig:
+        module = self.own_value("module")
+        if module not in tuple(MODULES):
+            raise UserError(f"{self.path} needs 'extends: RECIPE', or 'module:' with one of {', '.join(MODULES)}.")
+        config: DictConfig = OmegaConf.structured(MODULES[module])
+        for path, layer in self.layers():
+            general = {key: value for key, value in layer.items() if key not in ("module", *SIZES)}
+            sized = layer.get(size) or {}
+            if not isinstance(sized, dict):
+                raise UserError(f"{path}: '{size}' must hold the keys that differ at that size.")
+            for key, value in [*flatten(general), *flatten(sized)]:
+                assign(config, key, _located(value, path.parent), f" in {path.name}")
+        return config
+
+
+def _located(value: Any, folder: Path | None) -> Any:
+    """A recipe's own recipes and Python files are looked for beside it first."""
+    if folder and isinstance(value, str):
+        file = value.rpartition(":")[0] if ".py:" in value else value
+        if file.endswith((".py", *SUFFIXES)) and (folder / file).is_file():
+            return str(folder / value)
+    return value

@@ -1,0 +1,3 @@
+# Att2in, trained as HAF is in Table 1.
+extends: haf-xe
+decoder: att2in

@@ -1,0 +1,3 @@
+# Table 3: HAF + REN, γ = 1.
+extends: haf-ren
+ren: {gamma: 1}

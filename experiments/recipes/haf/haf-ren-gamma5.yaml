@@ -1,0 +1,3 @@
+# Table 3: HAF + REN, γ = 5.
+extends: haf-ren
+ren: {gamma: 5}

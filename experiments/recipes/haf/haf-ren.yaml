@@ -1,0 +1,10 @@
+# Table 3: HAF + REN, γ = 15, after SCST.
+extends: haf-scst
+start_from: haf-scst
+baseline: frozen
+ren: {gamma: 15}
+paper:
+  trainer: {max_epochs: 10}
+small:
+  optimiser: {lr: 1.0e-4}
+  trainer: {max_epochs: 2}

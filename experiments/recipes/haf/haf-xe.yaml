@@ -1,0 +1,5 @@
+# Table 1: HAF, trained on the references.
+extends: pretrain-xe
+decoder: haf
+paper:
+  optimiser: {lr: 1.0e-4}

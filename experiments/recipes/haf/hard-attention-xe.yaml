@@ -1,0 +1,3 @@
+# Table 1: hard attention.
+extends: haf-xe
+decoder: hard-attention

@@ -1,0 +1,3 @@
+# Table 1: soft attention.
+extends: haf-xe
+decoder: attention

@@ -1,0 +1,3 @@
+# TopDown, trained as HAF is in Table 1.
+extends: haf-xe
+decoder: topdown

@@ -1,0 +1,2 @@
+# Table 2, row 1: XE only.
+extends: pretrain-xe

@@ -1,0 +1,92 @@
+"""Every key of a stage. A part's own settings stand beside that part."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from captionrl.decoding import DecodeSettings
+from captionrl.errors import UserError, unknown
+from captionrl.networks.decoders import DecoderSettings
+from captionrl.networks.reader import ReaderSettings
+from captionrl.settings import require_range
+from datamodules.prepared import DataSettings
+from lightning_modules.base import OptimiserSettings
+from lightning_modules.rl_settings import RlSettings
+from rewards.registry import VISION_LANGUAGE, RewardSettings
+
+SIZES = ("paper", "small", "tiny")
+EMBEDDING_NETWORKS = ("embedding", "sn")
+
+
+@dataclass
+class StageConfig(DataSettings):
+    size: str = "paper"
+    seed: int = 0
+    runs_dir: str = "runs"
+    batch_size: int = 64  # images in a step, over all ranks
+    workers: int = 0  # loader processes for each rank
+    optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
+    trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
+
+    def __post_init__(self) -> None:
+        DataSettings.__post_init__(self)
+        require_range(self, "batch_size", low=1)
+        require_range(self, "seed", "workers", low=0, high=2**32 - 1)
+
+
+@dataclass
+class CaptionerConfig(StageConfig):
+    beam_size: int = 1  # in validation, and what the saved model uses
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        StageConfig.__post_init__(self)
+        DecodeSettings(self.beam_size, max_length=self.max_length)
+
+
+@dataclass
+class XeConfig(CaptionerConfig):
+    decoder: DecoderSettings = field(default_factory=DecoderSettings)
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        CaptionerConfig.__post_init__(self)
+        require_range(self, "label_smoothing", low=0, high=1)
+
+
+@dataclass
+class EmbeddingConfig(StageConfig):
+    network: str = "embedding"
+    reader: ReaderSettings = field(default_factory=ReaderSettings)
+    margin: float = 0.2
+    warmup_epochs: int = 1  # SN's epochs on the mean hinge, before the hardest negative
+
+    def __post_init__(self) -> None:
+        StageConfig.__post_init__(self)
+        require_range(self, "margin", "warmup_epochs", low=0)
+        require_range(self, "batch_size", low=2)  # negatives come from the batch
+        if self.network not in EMBEDDING_NETWORKS:
+            raise unknown("network", self.network, EMBEDDING_NETWORKS)
+
+
+@dataclass
+class RlConfig(CaptionerConfig, RlSettings):
+    start_from: str = "pretrain-xe"  # a recipe, a finished stage's folder or a checkpoint
+    rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
+
+    def __post_init__(self) -> None:
+        CaptionerConfig.__post_init__(self)
+        RlSettings.__post_init__(self)
+        if not self.reward_terms():
+            raise UserError("An RL stage needs a reward, such as rewards.cider.weight=1.")
+        weights = [settings.weight for _, use, settings in self.reward_terms() if use == VISION_LANGUAGE]
+        if self.sentence_policy and self.sentence_policy.guidance and not weights:
+            raise UserError("Guidance needs the vision_language reward. Add it, or set sentence_policy.guidance=0.")
+        if self.sentence_policy and min(weights, default=0) < 0:
+            raise UserError("With a sentence policy, the vision_language reward's weight cannot be negative.")
+
+    def reward_terms(self) -> list[tuple[str, str, RewardSettings]]:
+        """Each reward's name, what it uses, and its settings."""
+        return [(name, settings.use or name, settings) for name, settings in self.rewards.items() if settings]
+
+
+MODULES: dict[str, type[StageConfig]] = {"xe": XeConfig, "embedding": EmbeddingConfig, "rl": RlConfig}

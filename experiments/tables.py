@@ -1,0 +1,59 @@
+"""Results as text for a terminal."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from experiments.runner import Outcome
+    from experiments.scoring import FileScores
+
+TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-endings")
+EXAMPLES_SHOWN = 4
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def score_table(scores: Mapping[str, float]) -> str:
+    return table([(name, f"{value:.4f}") for name, value in scores.items()])
+
+
+def comparison_table(scores: "FileScores") -> str:
+    rows = [["", "first", "second", "difference", "95% interval", "p"]]
+    for name, value in scores.corpus.items():
+        row = [name, f"{value:.4f}", f"{scores.against[name]:.4f}" if name in scores.against else "", "", "", ""]
+        if gap := scores.comparison.get(name):
+            row[3:] = f"{gap.difference:+.4f}", f"{gap.low:+.4f} to {gap.high:+.4f}", f"{gap.p:.3f}"
+        rows.append(row)
+    return table(rows)
+
+
+def training_summary(recipe: str, outcomes: Sequence["Outcome"]) -> str:
+    captioners = [outcome for outcome in outcomes if "CIDEr" in outcome.result["val"]]
+    parts = []
+    if captioners:
+        rows = [[each.stage.name, *(each.result["val"][name] for name in TRAINING_COLUMNS)] for each in captioners]
+        parts.append(table([["validation", *TRAINING_COLUMNS], *rows]))
+    for outcome in outcomes:
+        if "recall" in outcome.result["val"]:
+            recalls = [(name, value) for name, value in outcome.result["val"].items() if name != "recall"]
+            parts.append(table([(outcome.stage.name, "validation"), *recalls]))
+    last = outcomes[-1]
+    if examples := last.result["examples"][:EXAMPLES_SHOWN]:
+        lines = (f"{e['image_id']}: {e['caption']}\n  reference: {e['references'][0]}" for e in examples)
+        parts.append("\n".join(lines))
+
+    folder = shlex.quote(str(last.folder.path))
+    steps = [f"The model is in {folder}"]
+    if last in captioners:
+        steps += [f"  captionrl evaluate {folder}", f"  captionrl caption {folder} PHOTO_OR_FOLDER"]
+    if last.stage.config.data == "scenes":
+        steps += ["On real images:", f"  captionrl train {shlex.quote(recipe)} data=flickr8k size=small"]
+        if recipe.startswith(("rl-", "pretrain-")) and "." not in recipe:
+            steps.append(f'  or, in a clone: make {recipe} DATA=flickr8k ARGS="size=small"')
+    return "\n\n".join([*parts, "\n".join(steps)])
