@@ -1,4 +1,4 @@
-"""Time scoring beside pycocoevalcap, which needs Java for its tokeniser. Takes about a minute and a half.
+"""Time scoring beside pycocoevalcap, which needs Java for its tokeniser. Takes about a minute.
 
     python benchmarks/score.py PREDICTIONS REFERENCES
 
