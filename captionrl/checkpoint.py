@@ -38,7 +38,7 @@ class Checkpoint:
 
     def to_dict(self) -> dict[str, Any]:
         networks = {
-            name: {"settings": asdict(net.settings), "shapes": asdict(net.shapes), "weights": dict(net.state_dict())}
+            name: {"settings": asdict(net.settings), "shapes": asdict(net.shapes), "weights": _weights(net)}
             for name, net in self.networks.items()
         }
         return {
@@ -88,6 +88,11 @@ def checkpoint_path(run: Path) -> Path:
         advice = f"Give one stage's folder: {', '.join(stages[:6])}" if stages else "Give a trained stage's folder."
         raise UserError(f"{run} holds no {MODEL_FILE}. {advice}")
     return run / MODEL_FILE
+
+
+def _weights(network: Network) -> dict[str, torch.Tensor]:
+    """On the CPU, so that a plain `torch.load` works on a machine without the training's GPU."""
+    return {name: tensor.cpu() for name, tensor in network.state_dict().items()}
 
 
 def _build(name: str, entry: dict[str, Any], decoder: str | None) -> Network:

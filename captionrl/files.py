@@ -25,6 +25,12 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.unlink(missing_ok=True)
 
 
+def remove_partial_files(folder: Path) -> None:
+    """What killed writers left. The caller knows that nothing else is writing there."""
+    for partial in folder.glob(".*.partial"):
+        partial.unlink()
+
+
 def write_json(path: Path, value: Any) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")

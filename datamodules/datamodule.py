@@ -13,7 +13,7 @@ from captionrl.networks.base import Shapes
 from captionrl.progress import notice
 from datamodules.batch import Batch
 from datamodules.extraction import Share, extract
-from datamodules.loading import BatchReader, Draw, TrainingDraws, ordered_draws
+from datamodules.loading import START, BatchReader, Draw, Place, TrainingDraws, ordered_draws, outlast_sigterm
 from datamodules.prepared import PreparedData
 
 EVALUATION_BATCH_SIZE = 64  # fixed, so that scores do not depend on a recipe's batch size
@@ -35,7 +35,7 @@ class CaptionDataModule(pl.LightningDataModule):
         super().__init__()
         self.data, self.levels, self.held_out = data, sorted(set(levels)), held_out
         self.batch_size, self.seed, self.workers = batch_size, seed, workers
-        self.share = Share()
+        self.share, self.start = Share(), START
         self.splits: dict[str, Sequence[int]] = {}
 
     def extract(self, fabric: Fabric, splits: Iterable[str], more_levels: Sequence[str] = ()) -> None:
@@ -46,6 +46,9 @@ class CaptionDataModule(pl.LightningDataModule):
         stored = sorted({*self.levels, *more_levels})
         failed = extract(data.store, data.encoder, wanted, stored, fabric.device, self.share) if stored else {}
         self._leave_out({digest: why for part in gather_objects(failed) for digest, why in part.items()})
+        if stored and self.share.ranks > 1:  # a node with a cache of its own still lacks the other nodes' shares
+            readable = {data.digests[i]: data.images[i] for images in self.splits.values() for i in images}
+            extract(data.store, data.encoder, readable, stored, fabric.device, Share())
         usable = {i: data.digests[i] for images in self.splits.values() for i in images}
         levels = {level: data.store.reader(level, usable) for level in self.levels}
         self.reader = BatchReader(data.images, data.corpus, levels)
@@ -72,7 +75,15 @@ class CaptionDataModule(pl.LightningDataModule):
         return Shapes(len(self.data.corpus.vocabulary), {level: self.data.store.width(level) for level in self.levels})
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(TrainingDraws(self.splits["train"], self.batch_size, self.seed, self.share))
+        return self._loader(TrainingDraws(self.splits["train"], self.batch_size, self.seed, self.share, self.start))
+
+    def state_dict(self) -> dict[str, int]:
+        assert self.trainer is not None
+        batches_done = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        return Place(self.trainer.current_epoch, batches_done)._asdict()
+
+    def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        self.start = Place(**state_dict)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.in_order(self.held_out)
@@ -87,5 +98,6 @@ class CaptionDataModule(pl.LightningDataModule):
             batch_size=None,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
+            worker_init_fn=outlast_sigterm,
             generator=torch.Generator(),  # its own, or starting a loader would move the training's random numbers
         )

@@ -1,5 +1,9 @@
 """Which images make up each batch, and reading them."""
 
+import os
+import signal
+import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,10 +24,19 @@ class Draw(NamedTuple):
     share: slice  # this rank's
 
 
+class Place(NamedTuple):
+    epoch: int
+    batch: int
+
+
+START = Place(0, 0)
+
+
 class BatchReader(Dataset[Batch]):
     def __init__(self, images: Sequence[ImageRecord], corpus: Corpus, levels: Mapping[str, LevelReader]) -> None:
         self.images, self.corpus, self.levels = images, corpus, levels
 
+    @torch.autocast("cpu", enabled=False)  # a step may read batches too, and bf16 autocast cannot stack float16
     def __getitem__(self, draw: Draw) -> Batch:
         mine = draw.images[draw.share]
         return Batch(
@@ -39,8 +52,9 @@ class BatchReader(Dataset[Batch]):
 class TrainingDraws(Sampler[Draw]):
     """Whole batches in an order that follows from the seed and the epoch, whatever the number of ranks."""
 
-    def __init__(self, images: Sequence[int], batch_size: int, seed: int, share: Share) -> None:
-        self.images, self.batch_size, self.seed, self.epoch = images, min(batch_size, len(images)), seed, 0
+    def __init__(self, images: Sequence[int], batch_size: int, seed: int, share: Share, start: Place = START) -> None:
+        self.images, self.batch_size, self.seed = images, min(batch_size, len(images)), seed
+        self.start, self.epoch = start, start.epoch  # workers read ahead before Lightning sets the epoch
         if self.batch_size < share.ranks:
             raise UserError(f"A batch of {self.batch_size} images cannot be shared by {share.ranks} ranks.")
         self.share = slice(*(self.batch_size * rank // share.ranks for rank in (share.rank, share.rank + 1)))
@@ -53,7 +67,8 @@ class TrainingDraws(Sampler[Draw]):
 
     def __iter__(self) -> Iterator[Draw]:
         order = np.random.default_rng([self.seed, self.epoch]).permutation(self.images)
-        for batch in order[: len(self) * self.batch_size].reshape(len(self), -1):
+        done = self.start.batch if self.epoch == self.start.epoch else 0
+        for batch in order[: len(self) * self.batch_size].reshape(len(self), -1)[done:]:
             yield Draw(batch.tolist(), self.share)
 
 
@@ -62,3 +77,18 @@ def ordered_draws(images: Sequence[int], batch_size: int, share: Share) -> list[
     batches = [list(images[i : i + batch_size]) for i in range(0, len(images), batch_size)]
     turns = range(share.rank, len(batches) + -len(batches) % share.ranks, share.ranks)
     return [Draw(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]
+
+
+def outlast_sigterm(_: int) -> None:
+    """Schedulers signal every process of a job. A loader worker obeys only its rank, which has yet to save."""
+    if sys.platform != "linux":
+        return
+    rank = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != rank:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait, daemon=True).start()

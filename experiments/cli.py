@@ -12,6 +12,7 @@ import typer
 
 from captionrl.errors import UserError
 from captionrl.progress import notice, printable
+from experiments.supervision import supervised
 
 app = typer.Typer(
     help="Train image captioners with reinforcement learning.",
@@ -169,6 +170,19 @@ def agreement(keys: Keys = None, as_json: Json = False) -> None:
     _show(taus if as_json else table([["reward", *next(iter(taus.values()))], *rows]))
 
 
+@app.command()
+def dashboard(
+    entity: Annotated[str, typer.Argument(envvar="WANDB_ENTITY", help="Your W&B user or team.")],
+    project: Annotated[str, typer.Option(envvar="WANDB_PROJECT")] = "captionrl",
+) -> None:
+    """Add a view with every curve in its section to your W&B project. Run `wandb login` first."""
+    with _working():
+        from experiments.dashboard import save_dashboard
+
+        address = save_dashboard(entity, project)
+    _show(f"The dashboard is at {address}")
+
+
 def _paths_and_keys(arguments: list[str]) -> tuple[list[Path], dict[str, Any]]:
     from experiments.keys import parse_arguments
 
@@ -195,11 +209,5 @@ def _show(result: Any) -> None:
 
 
 def main() -> None:
-    try:
+    with supervised():
         app()
-    except UserError as error:
-        notice(f"Error: {error}")
-        sys.exit(1)
-    except OSError as error:  # a full disk, a read-only folder
-        notice(f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else ""))
-        sys.exit(1)

@@ -13,6 +13,7 @@ from captionrl.files import value_digest, write_json
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.scores import parse_metrics
 from captionrl.progress import notice
+from captionrl.settings import require_range
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import SPLITS
@@ -20,6 +21,7 @@ from experiments.inference import ModelKeys
 from experiments.keys import apply
 from experiments.launch import launch, make_trainer
 from lightning_modules.base import OptimiserSettings
+from lightning_modules.callbacks.seeds import StepSeeds
 from lightning_modules.captioning import CaptioningModule
 
 
@@ -37,12 +39,12 @@ class EvaluateKeys(ModelKeys):
 
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
+    require_range(keys, "seed", "workers", low=0)
     if keys.split not in SPLITS:
         raise unknown("split", keys.split, SPLITS)
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding())
     module = CaptioningModule(model, OptimiserSettings(), parse_metrics(keys.metrics))
-    trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
-    fabric.seed_everything(keys.seed, verbose=False)
+    trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
 
     data = PreparedData(_data_settings(model, keys))
     if not model.encoder.fits(data.spec):

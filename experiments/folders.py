@@ -1,13 +1,19 @@
 """A stage's folder: named by all that decides its result, so a finished one is reused and a stale one never is."""
 
 import json
+import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock
+from omegaconf import OmegaConf
+
 from captionrl.checkpoint import MODEL_FILE
-from captionrl.files import value_digest, write_json
+from captionrl.errors import UserError
+from captionrl.files import atomic_write, remove_partial_files, value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.plugins import source_digest
 from datamodules.prepared import DataSettings
@@ -15,7 +21,14 @@ from experiments.keys import flatten
 from experiments.schema import RlConfig, StageConfig, XeConfig
 
 # These say where and how fast a stage runs. The data and the inputs count by their contents instead of their names.
-NO_EFFECT = {"size", "runs_dir", "workers", "start_from", *(field.name for field in fields(DataSettings))}
+NO_EFFECT = {
+    "size",
+    "runs_dir",
+    "workers",
+    "save_minutes",
+    "start_from",
+    *(field.name for field in fields(DataSettings)),
+}
 NO_EFFECT_IN_TRAINER = {
     *("accelerator", "devices", "num_nodes", "strategy", "logger", "profiler", "detect_anomaly"),
     *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "log_every_n_steps"),
@@ -37,6 +50,11 @@ def stage_key(config: StageConfig, data_fingerprint: str, input_keys: Mapping[st
     # Unset values are left out, so a setting that is added later and is off by default keeps old stages valid.
     chosen = {key: value for key, value in flatten(settings) if value is not None}
     return value_digest([chosen, data_fingerprint, input_keys])[:12]
+
+
+def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:
+    """By key and not by folder, since two recipes may give one stage two names. It ends with its process."""
+    return FileLock(runs_dir / f".{key}.lock")
 
 
 @dataclass(frozen=True)
@@ -64,13 +82,39 @@ class StageFolder:
 
     def result(self) -> dict[str, Any] | None:
         """What `finish` recorded, or None for a stage that has not finished."""
-        path = self.path / "result.json"
-        if not path.exists():
-            return None
-        result: dict[str, Any] = json.loads(path.read_bytes())
-        check_format("run folder", result.get("format"), self.path)
+        result = self._read("result.json")
         return result if self.model.exists() else None
 
+    def begin(self, config: Mapping[str, Any], origin: Mapping[str, Any], start: Mapping[str, Any]) -> str:
+        """Record one more start, under the stage's lock. Returns the run's id, which lasts over resumes."""
+        earlier = self._read("run.json")
+        (self.path / "result.json").unlink(missing_ok=True)  # its model is gone, and it must not vouch for the next
+        remove_partial_files(self.path)
+        run: dict[str, Any] = {"id": secrets.token_hex(6), **origin, "seed": config["seed"], "starts": []}
+        run |= earlier or {}
+        self._write("run.json", run | {"starts": [*run["starts"], start]})
+        with atomic_write(self.path / "config.yaml") as file:
+            file.write(OmegaConf.to_yaml(config).encode())
+        return str(run["id"])
+
     def finish(self, result: dict[str, Any]) -> None:
-        write_json(self.path / "result.json", {"format": FORMAT_VERSIONS["run folder"], **result})
-        self.resume.unlink(missing_ok=True)
+        self._write("result.json", result)
+        self.drop_resume()
+
+    def drop_resume(self) -> None:
+        with suppress(OSError):  # there is none, or the folder is someone else's
+            self.resume.unlink()
+
+    def _write(self, name: str, record: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT_VERSIONS["run folder"], **record})
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        if not path.exists():
+            return None
+        try:
+            record = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} is damaged. Delete {self.path} to train that stage again.") from error
+        check_format("run folder", record.pop("format", None), self.path)
+        return record

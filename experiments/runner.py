@@ -1,25 +1,23 @@
 """Runs the stages that a recipe lacks, and reuses those that are finished."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from filelock import Timeout
 
-from captionrl.files import atomic_write, file_digest, value_digest
+from captionrl.files import file_digest, value_digest
 from captionrl.progress import notice
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import SPLITS
 from experiments.build import Builder, levels_needed
-from experiments.folders import StageFolder, stage_key
-from experiments.launch import launch, make_trainer
+from experiments.fitting import fit
+from experiments.folders import StageFolder, stage_key, stage_lock
+from experiments.launch import hardware, launch, make_trainer
 from experiments.plan import Stage, plan
-from lightning_modules.callbacks.best import BestModel
-from lightning_modules.callbacks.curves import Curves
-from lightning_modules.callbacks.resume import ResumeCheckpoint, StepSeeds
 
 
 @dataclass
@@ -38,9 +36,10 @@ def train(recipe: str, overrides: Mapping[str, Any]) -> list[Outcome]:
 class Runner:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = stages
+        self.hardware = hardware(*(stage.config.trainer for stage in stages))
         for stage in stages:
-            make_trainer(stage.config.trainer)  # a bad setting of the last stage shows now
-        self.fabric = launch(stages[-1].config.trainer)
+            make_trainer(stage.config.trainer | self.hardware)  # a bad setting of the last stage shows now
+        self.fabric = launch(self.hardware)
         self.levels = [level for stage in stages for level in levels_needed(stage)]
         self.outcomes: dict[Stage, Outcome] = {}
         self._data: dict[str, PreparedData] = {}
@@ -55,11 +54,45 @@ class Runner:
             for role, source in stage.inputs.items()
         }
         key = stage_key(stage.config, self.data(stage).fingerprint, input_keys)
-        folder = StageFolder.find(Path(stage.config.runs_dir).expanduser(), stage.name, key)
-        result = self.fabric.broadcast(folder.result())
-        self.say(f"{stage.name}: {'reusing' if result else 'training in'} {folder.path}")
-        self.outcomes[stage] = Outcome(stage, key, folder, bool(result), result or self.fit(stage, folder))
+        runs_dir = Path(stage.config.runs_dir).expanduser()
+        folder, result = self._look_up(runs_dir, stage, key)
+        reused = True
+        if not result:  # a finished stage needs no lock, so runs_dir may be read-only
+            with self._locked(runs_dir, stage, key):
+                folder, result = self._look_up(runs_dir, stage, key)
+                if not result:
+                    self.say(f"{stage.name}: training in {folder.path}")
+                    origin = {"recipe": self.stages[-1].name, "key": key, "inputs": input_keys}
+                    result, reused = fit(self.builder(stage), folder, self.hardware, origin), False
+        if reused:
+            self.say(f"{stage.name}: reusing {folder.path}")
+            folder.drop_resume()
+        self.outcomes[stage] = Outcome(stage, key, folder, reused, result)
         return self.outcomes[stage]
+
+    def _look_up(self, runs_dir: Path, stage: Stage, key: str) -> tuple[StageFolder, dict[str, Any] | None]:
+        """As rank 0 sees it: a network file system may show the others something older."""
+        folder = StageFolder.find(runs_dir, stage.name, key)
+        return self.fabric.broadcast((folder, folder.result()))
+
+    @contextmanager
+    def _locked(self, runs_dir: Path, stage: Stage, key: str) -> Iterator[None]:
+        lock = stage_lock(runs_dir, key)
+
+        def acquired(seconds: float) -> bool:
+            try:
+                return not self.fabric.is_global_zero or bool(lock.acquire(seconds))
+            except Timeout:
+                return False
+
+        try:
+            if not self.fabric.broadcast(acquired(0)):
+                self.say(f"{stage.name}: another run is training this stage. Waiting for it.")
+                while not self.fabric.broadcast(acquired(1)):  # one long wait would time the other ranks out
+                    pass
+            yield
+        finally:
+            lock.release()
 
     def builder(self, stage: Stage) -> Builder:
         inputs = {
@@ -73,32 +106,6 @@ class Runner:
         data = self.data(self.stages[-1])
         CaptionDataModule(data, self.levels).extract(self.fabric, SPLITS)
         return data
-
-    def fit(self, stage: Stage, folder: StageFolder) -> dict[str, Any]:
-        module, datamodule = self.builder(stage).build()
-        started = time.monotonic()
-        if self.fabric.is_global_zero:
-            with atomic_write(folder.path / "config.yaml") as file:
-                file.write(OmegaConf.to_yaml(module.checkpoint.config).encode())
-        best = BestModel(folder.model)
-        callbacks = [
-            StepSeeds(stage.config.seed),
-            best,
-            Curves(folder.curves, stage.name),
-            ResumeCheckpoint(folder.resume),
-        ]
-        trainer = make_trainer(stage.config.trainer, callbacks, default_root_dir=folder.path)
-        resume = folder.resume if folder.resume.exists() else None
-        trainer.fit(module, datamodule=datamodule, ckpt_path=resume, weights_only=True)
-        if best.validated_step != trainer.global_step:  # it stopped between validations
-            trainer.validate(module, datamodule=datamodule, verbose=False)
-        if not best.best:  # validation is switched off
-            best.keep(trainer, module)
-        result = best.best | {"seconds": round(time.monotonic() - started, 1)}
-        if self.fabric.is_global_zero:
-            folder.finish(result)
-        self.fabric.barrier()
-        return result
 
     def data(self, stage: Stage) -> PreparedData:
         settings = {field.name: getattr(stage.config, field.name) for field in fields(DataSettings)}

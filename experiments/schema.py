@@ -24,12 +24,14 @@ class StageConfig(DataSettings):
     runs_dir: str = "runs"
     batch_size: int = 64  # images in a step, over all ranks
     workers: int = 0  # loader processes for each rank
+    save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
     optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
     trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
 
     def __post_init__(self) -> None:
         DataSettings.__post_init__(self)
         require_range(self, "batch_size", low=1)
+        require_range(self, "save_minutes", low=0)
         require_range(self, "seed", "workers", low=0, high=2**32 - 1)
 
 

@@ -3,12 +3,21 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytorch_lightning as pl
+import torch
 
+from captionrl.files import atomic_write
 from lightning_modules.base import StageModule
 from lightning_modules.captioning import CaptioningModule
 
 EXAMPLES = 5
+
+
+def examples_of(module: pl.LightningModule) -> list[dict[str, Any]]:
+    """The first few images of the latest validation."""
+    captioned = list(module.captioned.values()) if isinstance(module, CaptioningModule) else []
+    return [image._asdict() for image in captioned[:EXAMPLES]]
 
 
 class BestModel(pl.Callback):
@@ -16,6 +25,14 @@ class BestModel(pl.Callback):
         self.path = path
         self.best: dict[str, Any] = {}  # its step, scores and a few captions
         self.validated_step = -1
+        # The file's bytes go into each resume checkpoint. A killed run may have replaced the file since, with a
+        # model that the resumed run, on a GPU or on other ranks, never comes to.
+        self.file: torch.Tensor | None = None
+
+    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.is_global_zero and self.file is not None:
+            with atomic_write(self.path) as file:
+                file.write(self.file.numpy().tobytes())
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, StageModule)
@@ -26,14 +43,13 @@ class BestModel(pl.Callback):
             self.keep(trainer, module)
 
     def keep(self, trainer: pl.Trainer, module: StageModule) -> None:
-        captioned = list(module.captioned.values()) if isinstance(module, CaptioningModule) else []
-        examples = [image._asdict() for image in captioned[:EXAMPLES]]
-        self.best = {"step": trainer.global_step, "val": module.scores, "examples": examples}
+        self.best = {"step": trainer.global_step, "val": module.scores, "examples": examples_of(module)}
         if trainer.is_global_zero:
             module.checkpoint.save(self.path)
+            self.file = torch.from_numpy(np.fromfile(self.path, np.uint8))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "validated_step": self.validated_step}
+        return {"best": self.best, "validated_step": self.validated_step, "file": self.file}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best, self.validated_step = state_dict["best"], state_dict["validated_step"]
+        self.best, self.validated_step, self.file = (state_dict[name] for name in ("best", "validated_step", "file"))

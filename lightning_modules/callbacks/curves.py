@@ -3,7 +3,9 @@
 import json
 import math
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,52 +14,105 @@ from torch import Tensor
 
 from captionrl.distributed import sum_over_ranks
 from captionrl.errors import UserError
+from captionrl.files import atomic_write
 from captionrl.progress import notice
 from lightning_modules.base import StageModule
 
+Row = dict[str, float]
+
 
 class Curves(pl.Callback):
-    def __init__(self, path: Path, name: str) -> None:
-        self.path, self.name = path, name
-        self.window: list[dict[str, Tensor]] = []
-        self.images, self.seconds, self.last_tick = 0, 0.0, 0.0
+    def __init__(self, path: Path, name: str, listeners: Sequence[Callable[[list[Row]], None]] = ()) -> None:
+        """On rank 0, `listeners` get all rows so far, at the start and whenever there is a new one."""
+        self.path, self.name, self.listeners = path, name, listeners
+        self.rows: list[Row] = []
+        self.on_device: list[dict[str, Tensor]] = []  # reading each step's at once would make the host wait for it
+        self.window: dict[str, list[float]] = {}  # each batch's mean over the ranks, since the last row
+        self.batches, self.images, self.training_seconds, self.last_tick = 0, 0, 0.0, 0.0
         self.started = time.monotonic()
 
-    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    @property
+    def seconds(self) -> float:
+        """Summed over resumes."""
+        return time.monotonic() - self.started
+
+    def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            with atomic_write(self.path) as file:  # what a killed run wrote after its last save will come again
+                file.writelines(json.dumps(row).encode() + b"\n" for row in self.rows)
+            self._tell_listeners()
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.last_tick = time.monotonic()
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.window.append(outputs["curves"])
+        self.on_device.append(outputs["curves"])
         now = time.monotonic()
-        self.images += len(batch.all_references)
-        self.seconds, self.last_tick = self.seconds + now - self.last_tick, now
-        if len(self.window) >= trainer.log_every_n_steps * trainer.accumulate_grad_batches:  # type: ignore[attr-defined]
+        self.batches, self.images = self.batches + 1, self.images + len(batch.all_references)
+        self.training_seconds, self.last_tick = self.training_seconds + now - self.last_tick, now
+        if self.batches >= trainer.log_every_n_steps * trainer.accumulate_grad_batches:  # type: ignore[attr-defined]
             self.flush(trainer)
 
-    def flush(self, trainer: pl.Trainer) -> None:
-        if not self.window:
-            return
-        names = sorted({name for curves in self.window for name in curves})
-        means = [torch.stack([c[name].float() for c in self.window if name in c]).mean() for name in names]
-        values = dict(zip(names, (sum_over_ranks(torch.stack(means)) / trainer.world_size).tolist(), strict=True))
-        if diverged := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise UserError(f"{self.name} diverged: {diverged[0]} is not finite. Lower optimiser.lr.")
-        values |= {"lr": trainer.optimizers[0].param_groups[0]["lr"], "images-per-second": self.images / self.seconds}
-        self.window, self.images, self.seconds = [], 0, 0.0
-        self.write(trainer, values)
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.flush(trainer)
+
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.flush(trainer)
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         assert isinstance(module, StageModule)
         if trainer.sanity_checking:
             return
-        self.flush(trainer)
-        self.write(trainer, {f"val/{name}": value for name, value in module.scores.items()})
+        self._write(trainer, {f"val/{name}": value for name, value in module.scores.items()})
         self.last_tick = time.monotonic()
         if trainer.is_global_zero:
-            score, seconds = module.scores[module.monitor], self.last_tick - self.started
-            notice(f"{self.name}: step {trainer.global_step}, val {module.monitor} {score:.3f}, {seconds:.0f} s")
+            score = module.scores[module.monitor]
+            notice(f"{self.name}: step {trainer.global_step}, val {module.monitor} {score:.3f}, {self.seconds:.0f} s")
 
-    def write(self, trainer: pl.Trainer, values: dict[str, float]) -> None:
-        if trainer.is_global_zero:
-            with self.path.open("a") as file:
-                file.write(json.dumps({"step": trainer.global_step, "epoch": trainer.current_epoch, **values}) + "\n")
+    def flush(self, trainer: pl.Trainer) -> None:
+        if not self.batches:
+            return
+        self._collect(trainer)
+        values = {name: fmean(self.window[name]) for name in sorted(self.window)}
+        values["lr"] = trainer.optimizers[0].param_groups[0]["lr"]
+        values["images-per-second"] = self.images / self.training_seconds
+        self.window, self.batches, self.images, self.training_seconds = {}, 0, 0, 0.0
+        self._write(trainer, values)
+
+    def _collect(self, trainer: pl.Trainer) -> None:
+        pairs = [pair for curves in self.on_device for pair in curves.items()]
+        self.on_device = []
+        if not pairs:
+            return
+        means = sum_over_ranks(torch.stack([value.float() for _, value in pairs])) / trainer.world_size
+        for (name, _), mean in zip(pairs, means.tolist(), strict=True):
+            if not math.isfinite(mean):
+                raise UserError(f"{self.name} diverged: {name} is not finite. Lower optimiser.lr.")
+            self.window.setdefault(name, []).append(mean)
+
+    def _write(self, trainer: pl.Trainer, values: Row) -> None:
+        if not trainer.is_global_zero:
+            return
+        self.rows.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **values})
+        with self.path.open("a") as file:
+            file.write(json.dumps(self.rows[-1]) + "\n")
+        for logger in trainer.loggers:
+            logger.log_metrics(values, trainer.global_step)
+        self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        for listener in self.listeners:
+            listener(self.rows)
+
+    def on_save_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        self._collect(trainer)  # on every rank, and so a diverged model is never saved
+        checkpoint["curves"] = {
+            "rows": self.rows,
+            "window": [self.window, self.batches, self.images, self.training_seconds],
+            "seconds": self.seconds,
+        }
+
+    def on_load_checkpoint(self, trainer: pl.Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint["curves"]
+        self.rows, self.started = state["rows"], self.started - state["seconds"]
+        self.window, self.batches, self.images, self.training_seconds = state["window"]

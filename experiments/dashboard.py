@@ -1,0 +1,37 @@
+"""The layout of the W&B workspace. docs/logging.md says what each curve means."""
+
+from typing import Any
+
+from captionrl.errors import UserError
+from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
+
+# A name that ends in "/" stands for every curve under it, so users' own rewards appear too.
+SECTIONS = {
+    "Validation": ["val/CIDEr", "val/BLEU-4", "val/ROUGE-L", "val/recall"],
+    "Rewards": ["reward/", "rl/reward", "rl/baseline", "rl/advantage"],
+    "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],
+    "Losses": [f"loss/{name}" for name in ("xe", "hinge", "policy", "sentence-policy", "guidance", "ren")],
+    "REN": ["ren/weight", "ren/gain"],
+    "Speed": ["images-per-second", "lr"],
+}
+
+
+def save_dashboard(entity: str, project: str) -> str:
+    """Adds a saved view to the project, and returns its address."""
+    with no_prompts():
+        import wandb
+        from wandb_workspaces import workspaces
+        from wandb_workspaces.reports import v2 as panels
+
+        def plot(curve: str) -> Any:
+            if curve.endswith("/"):
+                return panels.LinePlot(title=f"{curve}*", x="step", metric_regex=f"^{curve}")
+            return panels.LinePlot(title=curve, x="step", y=[curve])
+
+        contents = {name: [plot(curve) for curve in curves] for name, curves in SECTIONS.items()}
+        contents["Examples"] = [panels.WeavePanelSummaryTable(table_name=TABLE)]
+        sections = [workspaces.Section(name=name, panels=shown, is_open=True) for name, shown in contents.items()]
+        try:
+            return str(workspaces.Workspace(entity, project, name="captionrl", sections=sections).save().url)
+        except wandb.Error as error:
+            raise UserError(f"W&B did not save the dashboard: {error}") from error
