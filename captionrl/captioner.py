@@ -121,10 +121,11 @@ def load_for_decoding(
     checkpoint.decode = replace(checkpoint.decode, **changes)
     if checkpoint.decode.beta < 1 and "sentence_policy" not in checkpoint.networks:
         raise UserError(f"{run} has no sentence policy, so it cannot look ahead. Leave beta at 1.")
-    encoder = checkpoint.encoder.with_weights(encoder_weights or checkpoint.encoder.weights)
-    if encoder.weights_digest != checkpoint.encoder.weights_digest:
-        raise UserError(f"{encoder.weights} is not the file of encoder weights that this model was trained with.")
-    checkpoint.encoder = encoder
+    if checkpoint.encoder.weights or encoder_weights:
+        encoder = checkpoint.encoder.with_weights(encoder_weights or checkpoint.encoder.weights)
+        if encoder.portable() != checkpoint.encoder.portable():
+            raise UserError(f"{encoder.weights} is not the file of encoder weights that this model was trained with.")
+        checkpoint.encoder = encoder
     return checkpoint
 
 

@@ -16,6 +16,7 @@ import captionrl.metrics.cider
 import captionrl.text
 from captionrl.files import atomic_write, file_digest, value_digest
 from captionrl.metrics.cider import IdfTable
+from captionrl.networks.reader import known_words
 from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
 from captionrl.text.vocabulary import Vocabulary
@@ -75,6 +76,12 @@ class Corpus:
         idf = IdfTable.from_references(tokens[trains.repeat_interleave(lengths)], lengths[trains], image[trains])
         max_length = min(1024, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
         return cls(Vocabulary(words, by_character), tokens, lengths, counts, idf.to_tensors(), max_length, digest)
+
+    def word_counts(self, images: Sequence[int]) -> Tensor:
+        """(V,), how often each token occurs in these images' captions, with rare words as UNK."""
+        chosen = torch.zeros(len(self.counts), dtype=torch.bool).index_fill_(0, torch.tensor(images), True)
+        tokens = self.tokens[chosen.repeat_interleave(self.counts).repeat_interleave(self.lengths)]
+        return known_words(tokens, len(self.vocabulary)).bincount(minlength=len(self.vocabulary))
 
     def references(self, images: Tensor) -> Tensor:
         """(B, R, L), padded along both of the last two axes."""

@@ -73,18 +73,22 @@ class FeatureStore:
         added = np.zeros(len(new), RECORD)
         added["digest"], added["count"] = list(new), [len(image) for image in new.values()]
         added["start"] = end + np.cumsum(added["count"]) - added["count"]
+        self._require_size(self.folder / f"{level}.f16", end * vectors[0].nbytes)
         _write_at(self.folder / f"{level}.f16", end * vectors[0].nbytes, vectors)
         _write_at(self.folder / f"{level}.index", records.nbytes, added)
 
     def reader(self, level: str, digests: Mapping[int, str]) -> "LevelReader":
         """A reader of the images that `digests` numbers."""
         records, path, width = self._records(level), self.folder / f"{level}.f16", self.width(level)
-        if not path.exists() or path.stat().st_size < _end(records) * width * VALUE.itemsize:
-            raise UserError(f"{path} is shorter than its index says. Delete {self.folder} to extract it again.")
+        self._require_size(path, _end(records) * width * VALUE.itemsize)
         row = {digest: i for i, digest in enumerate(records["digest"].astype(str).tolist())}
         chosen = np.zeros(max(digests) + 1, RECORD)
         chosen[list(digests)] = records[[row[digest] for digest in digests.values()]]
         return LevelReader(path, (_end(records), width), chosen["start"].copy(), chosen["count"].copy())
+
+    def _require_size(self, path: Path, size: int) -> None:
+        if size and (not path.exists() or path.stat().st_size < size):
+            raise UserError(f"{path} is shorter than its index says. Delete {self.folder} to extract it again.")
 
     def _header(self) -> dict[str, Any]:
         path = self.folder / "store.json"

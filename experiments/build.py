@@ -11,8 +11,10 @@ from lightning_fabric import Fabric
 from captionrl.checkpoint import JUDGES, Checkpoint
 from captionrl.decoding import DecodeSettings
 from captionrl.errors import UserError
+from captionrl.networks.base import Network
 from captionrl.networks.decoders import find_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
+from captionrl.networks.layers import calibrate
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import PreparedData
 from datamodules.records import SPLITS
@@ -24,6 +26,8 @@ from lightning_modules.rl import RlModule
 from lightning_modules.xe import XeModule
 from rewards.mix import RewardMix, Term
 from rewards.registry import find_reward
+
+CALIBRATION_IMAGES = 128
 
 
 def levels_needed(stage: Stage) -> list[str]:
@@ -53,12 +57,13 @@ class Builder:
             return self._rl(config)
         datamodule = self.datamodule(levels_needed(self.stage))
         if isinstance(config, XeConfig):
-            decoder = find_decoder(config.decoder.use)(config.decoder, datamodule.shapes)
+            decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
+            decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
             decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
             model = self._model({"decoder": decoder}, decode)
             return XeModule(model, config.optimiser, config.label_smoothing), datamodule
         assert isinstance(config, EmbeddingConfig)
-        model = self._model({config.network: JUDGES[config.network](config.reader, datamodule.shapes)})
+        model = self._model({config.network: _new(JUDGES[config.network], config.reader, datamodule)})
         return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
@@ -72,7 +77,9 @@ class Builder:
             if judge:  # one that the earlier stage trained goes on learning
                 reader, earlier = judge.reader(decoder.settings.width), start.networks.get(name)
                 kept = earlier is not None and earlier.settings == reader
-                networks[name] = earlier if kept else JUDGES[name](reader, datamodule.shapes)
+                networks[name] = earlier if kept else _new(JUDGES[name], reader, datamodule)
+                if name == "sentence_policy" and not kept:
+                    networks[name].start_neutral()
         assert start.decode is not None
         beta = config.sentence_policy.beta if config.sentence_policy else 1.0
         decode = DecodeSettings(config.beam_size, beta, max_length=config.max_length or start.decode.max_length)
@@ -117,3 +124,10 @@ class Builder:
                 f"Set encoder={spec.name} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
             )
         return model
+
+
+def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:
+    network, images = kind(settings, datamodule.shapes), datamodule.splits["train"]
+    spread = images[:: -(-len(images) // CALIBRATION_IMAGES)]
+    calibrate(network, {level: datamodule.reader.levels[level].read(spread) for level in network.levels})
+    return network

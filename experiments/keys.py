@@ -79,10 +79,12 @@ def keys_of(schema: Any, asked: str) -> Iterator[str]:
 
 
 def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
-    keys = sorted(set(known))
+    keys = list(known)
     # A right name in the wrong place, such as `lr` or `max_steps`, is the commonest slip.
     nearest = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(key, nearest or keys, n=1, cutoff=0 if nearest else 0.5)
+    nearest = (
+        nearest if "." not in key and nearest else difflib.get_close_matches(key, keys, n=1, cutoff=0.5) or nearest
+    )
     advice = f"Did you mean '{nearest[0]}'?" if nearest else "docs/recipes.md lists the keys."
     return UserError(f"Unknown key '{key}'{where}. {advice}")
 

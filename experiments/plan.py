@@ -1,7 +1,7 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from captionrl.checkpoint import checkpoint_path
 from captionrl.encoders import PATCHES
 from captionrl.errors import UserError, unknown
 from captionrl.networks.decoders import find_decoder
+from datamodules.prepared import DataSettings
 from datamodules.scenes import SCENES
 from experiments.keys import assign, keys_of, type_of, unknown_key
 from experiments.recipe import NAMES, SUFFIXES, Recipe
@@ -47,8 +48,8 @@ def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
 class _Planner:
     def __init__(self, target: Recipe, overrides: Mapping[str, Any]) -> None:
         self.target, self.used = target, set[str]()
-        # What the last recipe says about the data holds for the stages before it, too.
-        shared = ("data", "features", "encoder", "encoder_weights", "image_size", "grid_size", "min_count", "size")
+        # What the last recipe says about the data, the size and the seed holds for the stages before it, too.
+        shared = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
         inherited = {key: value for key in shared if (value := target.own_value(key)) is not None}
         self.overrides, self.inherited = dict(overrides), inherited
         self.stages: dict[Recipe, Stage] = {}

@@ -22,11 +22,12 @@ class RenTrainer:
         self.ren, self.settings = ren.requires_grad_(False), settings
         self.pending: list[tuple[Rollout, Tensor]] = []  # several when gradients accumulate
 
-    def weigh(self, rollout: Rollout) -> Tensor:
-        """W for each token, (B, S, T)."""
+    def weigh(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
+        """W for each token, (B, S, T), and curves of what REN has learnt, without the noise of the draw."""
         credit = draw_credit(self.ren, rollout.grouped)
         self.pending.append((rollout, credit.draws))
-        return credit.weights
+        spread, mean = torch.std_mean(credit.means[rollout.grouped != PAD].sigmoid(), correction=0)
+        return credit.weights, {"ren/weight": mean, "ren/spread": spread}
 
     def update(self, gain_of: Callable[[Batch], Tensor]) -> dict[str, Tensor]:
         """One SGD step on the weights that were drawn since the last. `gain_of` gives R⁺ − b, as (B, 1)."""

@@ -71,9 +71,9 @@ class RlModule(CaptioningModule):
         curves |= {"rl/reward": reward.mean(), "rl/advantage": losses.mean_over_prefixes(per_word, real)}
         curves["rl/baseline"] = curves["rl/reward"] - curves["rl/advantage"]
         if self.ren:
-            weights = self.ren.weigh(rollout)
+            weights, ren_curves = self.ren.weigh(rollout)
             per_word = word_advantages(per_word, reward, weights, self.ren.settings.printed)
-            curves["ren/weight"] = losses.mean_over_prefixes(weights, real)
+            curves |= ren_curves
         loss["policy"] = losses.policy_loss(samples.log_probs, per_word)
 
         self._curves = curves | {f"loss/{name}": part.detach() for name, part in loss.items()}

@@ -13,13 +13,14 @@ SIGMA = 0.5  # Eq. 18 needs a distribution over weights, which the paper does no
 class Credit(NamedTuple):
     draws: Tensor  # z ~ N(μ, σ²), (B, S, T)
     weights: Tensor  # W = sigmoid(z)
+    means: Tensor  # μ
 
 
 @torch.no_grad()
 def draw_credit(ren: RevaluationNetwork, tokens: Tensor) -> Credit:
     means = ren(tokens)
     draws = means + SIGMA * torch.randn_like(means)
-    return Credit(draws, draws.sigmoid())
+    return Credit(draws, draws.sigmoid(), means)
 
 
 def word_advantages(advantage: Tensor, reward: Tensor, weights: Tensor, printed: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from captionrl.features import POOLED, Features
 from captionrl.networks.base import Network, Shapes
-from captionrl.networks.layers import Dropout, ImageMap
+from captionrl.networks.layers import ImageMap
 from captionrl.networks.reader import CaptionReader, ReaderSettings, unit
 
 
@@ -14,12 +14,15 @@ class EmbeddingNetwork(Network):
     def __init__(self, settings: ReaderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         self.reader = CaptionReader(settings, shapes.vocabulary)
-        self.dropout = Dropout(settings.dropout)
-        self.image_map = ImageMap(shapes.features[POOLED], settings.width)
+        self.image_map = ImageMap(POOLED, shapes, settings.width, settings.dropout)
         self.caption_map = nn.Linear(settings.hidden, settings.width)
 
+    def start_neutral(self) -> None:
+        """Give every caption the same embedding, so that an untrained lookahead changes no word."""
+        nn.init.zeros_(self.caption_map.weight)
+
     def embed_images(self, features: Features) -> Tensor:  # (B, J)
-        return unit(self.image_map(self.dropout(features[POOLED].vectors[:, 0].float())))
+        return unit(self.image_map(features).vectors[:, 0])
 
     def embed_states(self, hidden: Tensor) -> Tensor:
         return unit(self.caption_map(hidden))

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captionrl.features import Level
+from captionrl.features import Features, Level
+from captionrl.networks.base import Shapes
 from captionrl.networks.rows import Rows
 from captionrl.networks.stepwise import StepLinear
 
@@ -26,22 +26,37 @@ def tanh(inputs: Tensor) -> Tensor:
     return inputs.tanh()
 
 
-class ImageMap(nn.Linear):
-    """A linear map of standardised features, so that one recipe suits backbones of any scale."""
+class ImageMap(nn.Module):
+    """A linear map of one level's features. They are standardised first, so one recipe suits any backbone."""
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return super().forward(F.layer_norm(vectors.to(self.weight.dtype), vectors.shape[-1:], eps=1e-12))
-
-
-class GridMap(nn.Module):
-    """A grid or a set of regions at the decoder's width."""
-
-    def __init__(self, feature_width: int, width: int, dropout: float) -> None:
+    def __init__(self, level: str, shapes: Shapes, width: int, dropout: float) -> None:
         super().__init__()
-        self.map, self.dropout = ImageMap(feature_width, width), Dropout(dropout)
+        self.level = level
+        self.centre = nn.Buffer(torch.zeros(shapes.features[level]))
+        self.scale = nn.Buffer(torch.ones(()))
+        self.dropout = Dropout(dropout)
+        self.linear = nn.Linear(shapes.features[level], width)
 
-    def forward(self, level: Level) -> Level:
-        return Level(self.dropout(self.map(level.vectors).relu()), level.mask)
+    def calibrate(self, features: Features) -> None:
+        """One scale for all channels: a scale for each would blow up those that are nearly always zero."""
+        vectors, mask = features[self.level]
+        vectors = (vectors.flatten(0, 1) if mask is None else vectors[mask]).float()
+        spread = vectors.var(0, correction=0).mean().sqrt()
+        self.centre.copy_(vectors.mean(0))
+        self.scale.copy_(1 / spread if spread > 0 else 1)
+
+    def forward(self, features: Features) -> Level:
+        vectors, mask = features[self.level]
+        # A dropped channel is dropped in the whole image, or averaging over places would bring it back.
+        gains = self.dropout(self.scale.expand(len(vectors), 1, len(self.centre)))
+        return Level(self.linear(vectors.to(self.centre.dtype, copy=True).sub_(self.centre).mul_(gains)), mask)
+
+
+def calibrate(network: nn.Module, features: Features) -> None:
+    """Fit a new network's image maps to a sample of training features."""
+    for layer in network.modules():
+        if isinstance(layer, ImageMap):
+            layer.calibrate(features)
 
 
 class LSTMCell(nn.Module):

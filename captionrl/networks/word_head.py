@@ -18,6 +18,11 @@ class WordHead(nn.Linear):
         self.ban = nn.Buffer(ban, persistent=False)
 
     @torch.no_grad()
+    def start_at(self, counts: Tensor) -> None:
+        """Begin at the words' frequencies, which a bias would take thousands of Adam's steps to reach."""
+        self.bias.copy_(((counts + 1) / (counts + 1).sum()).log())
+
+    @torch.no_grad()
     def logits(self, outputs: Tensor, ban: bool = True) -> Tensor:
         """(N, V), in full precision. `ban` rules out the tokens that are never generated."""
         return F.linear(outputs, self.weight, self.bias + self.ban if ban else self.bias).to(self.weight.dtype)

@@ -1,4 +1,4 @@
-# MLPR (Liu et al. 2018), the last row of its Table 2. The weights are λ = 0.6 and 1 − λ.
+# MLPR (Liu et al. 2018) on its Attention policy. The weights are λ = 0.6 and 1 − λ.
 extends: rl-scst
 rewards: {vision_language: {weight: 0.6}, cider: {weight: 0.4}}
 sentence_policy: {beta: 0.6, guidance: 1}

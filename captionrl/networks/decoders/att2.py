@@ -8,7 +8,7 @@ from torch import Tensor
 from captionrl.features import GRID, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, lstm_update
+from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, lstm_update
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import StepLinear
 
@@ -22,13 +22,13 @@ class Att2in(Decoder):
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         width = settings.width
-        self.grid = GridMap(shapes.features[GRID], width, settings.dropout)
+        self.grid = ImageMap(GRID, shapes, width, settings.feature_dropout)
         self.attention = AdditiveAttention(width, settings.attention_width)
         self.gates = StepLinear(2 * width, 5 * width)
         self.context = StepLinear(width, (6 if self.everywhere else 2) * width, bias=False)
 
     def encode(self, features: Features) -> Attended:
-        return self.attention.prepare(self.grid(features[GRID]))
+        return self.attention.prepare(self.grid(features))
 
     def start(self, memory: Attended, rows: Rows) -> State:
         zeros = self.head.weight.new_zeros(len(rows), self.settings.width)

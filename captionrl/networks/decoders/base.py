@@ -25,10 +25,11 @@ class DecoderSettings:
     width: int = 512
     attention_width: int = 512
     dropout: float = 0.5
+    feature_dropout: float = 0.0  # of the image features' channels
 
     def __post_init__(self) -> None:
         require_range(self, "width", "attention_width", low=1)
-        require_range(self, "dropout", low=0, high=0.99)
+        require_range(self, "dropout", "feature_dropout", low=0, high=0.99)
 
 
 class Step(NamedTuple):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from captionrl.features import POOLED, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import GridMap, ImageMap, LSTMCell
+from captionrl.networks.layers import ImageMap, LSTMCell
 from captionrl.networks.rows import Rows, State
 
 
@@ -16,12 +16,12 @@ class CnnRnn(Decoder):
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
-        self.image = ImageMap(shapes.features[POOLED], settings.width)
+        self.image = ImageMap(POOLED, shapes, settings.width, settings.feature_dropout)
         self.lstm = LSTMCell(settings.width, settings.width)
 
     def encode(self, features: Features) -> State:
-        image = self.image(features[POOLED].vectors[:, 0])
-        return self.lstm([self.dropout(image)], *self.lstm.zeros(len(image)))
+        image = self.image(features).vectors[:, 0]
+        return self.lstm([image], *self.lstm.zeros(len(image)))
 
     def start(self, memory: State, rows: Rows) -> State:
         return tuple(rows.of(part) for part in memory)
@@ -38,12 +38,12 @@ class FedLstm(Decoder):
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
-        self.image = GridMap(shapes.features[POOLED], settings.width, settings.dropout)
+        self.image = ImageMap(POOLED, shapes, settings.width, settings.feature_dropout)
         self.image_gates = nn.Linear(settings.width, 4 * settings.width, bias=False)
         self.lstm = LSTMCell(settings.width, settings.width)
 
     def encode(self, features: Features) -> Tensor:
-        return self.image_gates(self.image(features[POOLED]).vectors[:, 0])
+        return self.image_gates(self.image(features).vectors[:, 0])
 
     def start(self, memory: Tensor, rows: Rows) -> State:
         return self.lstm.zeros(len(rows))

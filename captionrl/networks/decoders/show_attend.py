@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from captionrl.features import GRID, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, LSTMCell, tanh, weighted_sum
+from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, LSTMCell, tanh, weighted_sum
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import StepLinear
 
@@ -17,7 +17,7 @@ class SoftAttention(Decoder):
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         width = settings.width
-        self.grid = GridMap(shapes.features[GRID], width, settings.dropout)
+        self.grid = ImageMap(GRID, shapes, width, settings.feature_dropout)
         self.attention = AdditiveAttention(width, settings.attention_width)
         self.initial = nn.Linear(width, 2 * width)
         self.context_gate = StepLinear(width, 1)
@@ -25,7 +25,7 @@ class SoftAttention(Decoder):
         self.deep_output = StepLinear(3 * width, width)
 
     def encode(self, features: Features) -> Attended:
-        return self.attention.prepare(self.grid(features[GRID]))
+        return self.attention.prepare(self.grid(features))
 
     def start(self, memory: Attended, rows: Rows) -> State:
         return rows.of(tanh(self.initial(memory.level.mean()))).chunk(2, 1)

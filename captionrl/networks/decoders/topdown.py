@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from captionrl.features import FINE, GRID, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, GridMap, LSTMCell
+from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, LSTMCell
 from captionrl.networks.rows import Rows, State
 
 
@@ -26,14 +26,14 @@ class TopDown(Decoder):
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
         width, depth = settings.width, len(self.levels)
-        self.grids = nn.ModuleList(GridMap(shapes.features[level], width, settings.dropout) for level in self.levels)
+        self.grids = nn.ModuleList(ImageMap(level, shapes, width, settings.feature_dropout) for level in self.levels)
         self.attention = nn.ModuleList(AdditiveAttention(width, settings.attention_width) for _ in self.levels)
         self.mean_gates = nn.Linear(depth * width, 4 * width, bias=False)
         self.attention_lstm = LSTMCell(2 * width, width)
         self.language_lstm = LSTMCell((depth + 1) * width, width)
 
     def encode(self, features: Features) -> Memory:
-        grids = [grid(features[level]) for grid, level in zip(self.grids, self.levels, strict=True)]
+        grids = [grid(features) for grid in self.grids]
         levels = [attention.prepare(grid) for attention, grid in zip(self.attention, grids, strict=True)]  # type: ignore[operator]
         return Memory(levels, self.mean_gates(torch.cat([grid.mean() for grid in grids], 1)))
 

@@ -1,4 +1,4 @@
 # Table 2, row 2: both rewards, and no sentence policy.
-extends: rl-mlpr
+extends: mlpr-full
 sentence_policy: null
 baseline: greedy

@@ -1,3 +1,3 @@
 # Table 2, row 5: everything but the guidance term.
-extends: rl-mlpr
+extends: mlpr-full
 sentence_policy: {guidance: 0}
