@@ -1,0 +1,37 @@
+from pathlib import Path
+
+import torch
+
+from captionrl.text.special import EOS
+from datamodules.corpus import Corpus
+from datamodules.extraction import Share
+from datamodules.loading import TrainingDraws
+from datamodules.records import ImageRecord
+from tests import parts
+
+IMAGES = [
+    ImageRecord(0, Path(), ["A man's (red) hat.", "a " * 25 + "yak"], "train"),
+    ImageRecord(1, Path(), ["Zebra zebra zebra."], "val"),
+    ImageRecord(2, Path(), ["A man's (red) hat!", "...", "a gnu"], "train"),
+]
+
+
+def test_the_vocabulary_is_the_training_splits_and_references_stay_whole(tmp_path):
+    built, cached = (Corpus.load(IMAGES, 2, tmp_path) for _ in range(2))
+    assert built.vocabulary == cached.vocabulary
+    assert set(cached.vocabulary.words) == {"a", "man", "'s", "-lrb-", "red", "-rrb-", "hat"}
+    hats, zebras, others = map(parts.trimmed, cached.references(torch.tensor([0, 1, 2])))
+    assert cached.vocabulary.text(hats[0]) == "a man's (red) hat"
+    assert [len(caption) for caption in hats + zebras + others] == [8, 27, 0, 4, 0, 0, 8, 1, 3]
+    rare = hats[1][-2], zebras[0][0], others[2][1]
+    assert len(set(rare)) == 3 and min(rare) >= len(cached.vocabulary)
+    assert cached.word_counts([0, 2])[[EOS, EOS + 1, EOS + 2]].tolist() == [5, 2, 28]  # EOS, UNK and "a"
+
+
+def test_an_epoch_holds_each_image_once_in_a_new_order():
+    draws, epochs = TrainingDraws(range(10, 22), 4, seed=0, share=Share()), []
+    for epoch in (0, 1, 0):
+        draws.set_epoch(epoch)
+        epochs.append([image for draw in draws for image in draw.images])
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10, 22))
+    assert epochs[0] == epochs[2] != epochs[1]
