@@ -11,7 +11,7 @@ SECTIONS = {
     "Rewards": ["reward/", "rl/reward", "rl/baseline", "rl/advantage"],
     "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],
     "Losses": [f"loss/{name}" for name in ("xe", "hinge", "policy", "sentence-policy", "guidance", "ren")],
-    "REN": ["ren/weight", "ren/gain"],
+    "REN": ["ren/weight", "ren/spread", "ren/gain"],
     "Speed": ["images-per-second", "lr"],
 }
 

@@ -14,7 +14,9 @@ class StepSeeds(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int) -> None:
         self._seed(module.device, trainer.current_epoch, batch_idx, trainer.global_rank)
 
-    def on_validation_batch_start(self, trainer: pl.Trainer, module: Any, batch: Any, *_: Any, **__: Any) -> None:
+    def on_validation_batch_start(
+        self, trainer: pl.Trainer, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         self._seed(module.device, int(batch.index[0]))  # the same on whichever rank gets the batch
 
     def _seed(self, device: torch.device, *place: int) -> None:

@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -133,3 +133,5 @@ class WandbRun(pl.Callback):
         except Exception as error:  # a scheduler's SIGTERM also reaches W&B's own process, for one
             notice(f"W&B failed, and gets no more of this stage ({error!r:.200}). The curves are in {self.folder}")
             self.run = None
+            with suppress(Exception):  # or it tries again at exit, with a traceback
+                sys.modules["wandb"].teardown()
