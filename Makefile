@@ -12,7 +12,7 @@ help:
 	@echo '  recipes: $(RECIPES)'
 	@echo 'make test      run the tests'
 	@echo 'make lint      ruff, mypy and import-linter'
-	@echo 'make bench     time the features on this machine'
+	@echo 'make bench     time preparation and start-up on generated data of the size of COCO'
 	@echo 'make install   only create .venv, as every other target does on first use'
 
 install: $(READY)
@@ -24,6 +24,9 @@ $(READY): pyproject.toml
 
 $(RECIPES): $(READY)
 	$(BIN)/captionrl train $@ $(KEYS)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/coco_scale.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)

@@ -23,9 +23,11 @@ class OptimiserSettings:
     schedule: str = "constant"
     warmup_steps: int = 0
     weight_decay: float = 0.0
+    beta2: float = 0.999
 
     def __post_init__(self) -> None:
         require_range(self, "lr", "warmup_steps", "weight_decay", low=0)
+        require_range(self, "beta2", low=0, high=0.99999)
         if self.schedule not in SCHEDULES:
             raise unknown("schedule", self.schedule, SCHEDULES)
 
@@ -51,7 +53,9 @@ class StageModule(pl.LightningModule):
         # Lightning refuses to clip a fused optimiser's gradients under mixed precision.
         fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
         groups = self.parameter_groups()
-        optimiser = torch.optim.AdamW(groups, settings.lr, weight_decay=settings.weight_decay, fused=fused)
+        optimiser = torch.optim.AdamW(
+            groups, settings.lr, (0.9, settings.beta2), weight_decay=settings.weight_decay, fused=fused
+        )
 
         def factor(step: int) -> float:
             return min(1, (step + 1) / (settings.warmup_steps + 1)) * SCHEDULES[settings.schedule](step / steps)

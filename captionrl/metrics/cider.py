@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from captionrl.metrics.ngrams import MAX_ORDER, occurrences, positions_first
+from captionrl.metrics.ngrams import MAX_ORDER, occurrences, own_occurrences, positions_first
 from captionrl.text.special import PAD
 
 LENGTH_SIGMA = 6.0
@@ -117,7 +117,7 @@ def cider_d(
     weight = table.weights(words, dtype).square()
     reference_weight = table.weights(reference_words, dtype).square()
     norm = (own * weight).sum(1).sqrt()  # (4, N)
-    reference_norm = (occurrences(reference_words, reference_words) * reference_weight).sum(1).sqrt()  # (4, R, B)
+    reference_norm = (own_occurrences(reference_words) * reference_weight).sum(1).sqrt()  # (4, R, B)
 
     found = occurrences(words.unsqueeze(1), reference_words[..., image]).to(dtype)  # (4, T, R, N)
     overlap = (found.minimum(own.unsqueeze(2)) * found * (weight / own.clamp(min=1)).unsqueeze(2)).sum(1)

@@ -11,6 +11,8 @@ from torch.nn import functional
 from captionrl.text.special import PAD
 
 MAX_ORDER = 4
+USUAL_LENGTH = 64
+PAIRS_AT_ONCE = 50_000_000
 
 
 def positions_first(captions: Tensor) -> Tensor:
@@ -34,3 +36,15 @@ def occurrences(words: Tensor, within: Tensor) -> Tensor:
             same = same[:-1, :-1] & same_word[shift:, shift:]
         counts[shift, : len(same)] = same.view(torch.uint8).sum(1, dtype=dtype)
     return counts
+
+
+def own_occurrences(words: Tensor) -> Tensor:
+    """`occurrences(words, words)`, where one long caption does not make every other pay its length squared."""
+    if len(words) <= USUAL_LENGTH:
+        return occurrences(words, words)
+    captions, half = words.flatten(1), len(words) // 2
+    counts = words.new_zeros((MAX_ORDER, *captions.shape), dtype=torch.int32)
+    counts[:, :half] = own_occurrences(captions[:half])
+    for long in (captions[half] != PAD).nonzero()[:, 0].split(max(1, PAIRS_AT_ONCE // len(words) ** 2)):
+        counts[..., long] = occurrences(captions[:, long], captions[:, long]).int()
+    return counts.view(MAX_ORDER, *words.shape)

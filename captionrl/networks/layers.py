@@ -10,6 +10,9 @@ from captionrl.networks.base import Shapes
 from captionrl.networks.rows import Rows
 from captionrl.networks.stepwise import StepLinear
 
+# Adam moves every weight at one rate. With thousands of inputs at a spread of 1, the image would saturate the gates.
+FEATURE_SPREAD = 0.3
+
 
 class Dropout(nn.Dropout):
     def forward(self, inputs: Tensor) -> Tensor:
@@ -43,7 +46,7 @@ class ImageMap(nn.Module):
         vectors = (vectors.flatten(0, 1) if mask is None else vectors[mask]).float()
         spread = vectors.var(0, correction=0).mean().sqrt()
         self.centre.copy_(vectors.mean(0))
-        self.scale.copy_(1 / spread if spread > 0 else 1)
+        self.scale.fill_(FEATURE_SPREAD / float(spread) if spread > 0 else 1)
 
     def forward(self, features: Features) -> Level:
         vectors, mask = features[self.level]

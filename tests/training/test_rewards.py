@@ -63,6 +63,7 @@ def test_cider_equals_pycocoevalcap_with_long_references_and_rare_words():
         return " ".join(list(words)[: rng.randint(1, longest)])
 
     references = [[sentence(30, 0.1) for _ in range(rng.choice((1, 5, 7)))] for _ in range(40)]
+    references[3][0], references[9][0] = (" ".join(sentence(30, 0) for _ in range(n)) for n in (6, 20))
     data, captions = Data(references, min_count=5), [sentence(16, 0) for _ in references]
     assert len(data.ids) == 6
     _, expected = Cider().compute_score(

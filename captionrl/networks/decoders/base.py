@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from captionrl.features import Features
 from captionrl.networks.base import Network, Shapes
@@ -26,6 +26,7 @@ class DecoderSettings:
     attention_width: int = 512
     dropout: float = 0.5
     feature_dropout: float = 0.0  # of the image features' channels
+    tie_embeddings: bool = False  # one matrix both reads and predicts words, which helps on small data
 
     def __post_init__(self) -> None:
         require_range(self, "width", "attention_width", low=1)
@@ -46,6 +47,8 @@ class Decoder(Network, ABC):
         self.embedding = StepEmbedding(shapes.vocabulary, settings.width)
         self.dropout = Dropout(settings.dropout)
         self.head = WordHead(settings.width, shapes.vocabulary)
+        if settings.tie_embeddings:
+            self.head.weight = nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)  # type: ignore[assignment]
 
     @abstractmethod
     def encode(self, features: Features) -> Any:
@@ -60,7 +63,10 @@ class Decoder(Network, ABC):
         """Read each row's last word (N,), which is BOS at first."""
 
     def embed(self, words: Tensor) -> Tensor:
-        return self.dropout(self.embedding(words))
+        embedded = self.embedding(words)
+        if self.settings.tie_embeddings:  # weights that suit logits are too faint as inputs
+            embedded = embedded * (self.settings.width**0.5 / 2)
+        return self.dropout(embedded)
 
     def score(self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0) -> Tensor:
         """log p of each token of (B, R, T) captions, and 0 for padding.

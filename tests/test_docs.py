@@ -1,0 +1,43 @@
+"""The docs' examples run, and the docs name what exists."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from experiments.keys import keys_of
+from experiments.recipe import NAMES
+from experiments.schema import MODULES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize(("page", "count"), [("docs/extending.md", 3), ("docs/recipes.md", 4)])
+def test_the_guides_commands_run(page, count, command, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source in blocks(page, "python") + blocks(page, "yaml"):
+        (tmp_path / source.split()[1]).write_text(source, "utf-8")
+    lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
+    assert len(lines) == count
+    for _, *arguments in lines:
+        last = command(*arguments, "--json", **tiny).json["stages"][-1]
+        decoder = [argument for argument in arguments if argument.startswith("decoder=my")]
+        assert command("evaluate", last["dir"], *decoder, "--json", split="val").json == last["val"]
+
+
+def test_every_key_and_recipe_is_documented():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    keys = {key for schema in MODULES.values() for key in keys_of(schema, "") if not key.startswith("trainer.")}
+    assert [name for name in sorted(keys) + NAMES if f"`{name}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
