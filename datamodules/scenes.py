@@ -54,7 +54,8 @@ def write_scenes(cache_dir: Path, count: int) -> Path:
 def draw_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
     colour, shape, side = rng.choice(list(COLOURS)), rng.choice(SHAPES), rng.choice(list(PLACES))
     count = rng.randint(1, len(COUNTS))
-    image = Image.new("RGB", (SIDE, SIDE), "white")
+    paper = tuple(rng.randint(235, 255) for _ in "RGB")  # so that no held-out scene is a copy of a training one
+    image = Image.new("RGB", (SIDE, SIDE), paper)
     pen = ImageDraw.Draw(image)
     for lane in rng.sample((22, 64, 106), count):
         along, inward = lane + rng.randint(-3, 3), rng.randint(19, 28)

@@ -14,8 +14,8 @@ WIDTHS = dict(zip(LEVELS, (6, 7, 5), strict=True))
 A, B, C, D = range(4, 8)  # the first words of a vocabulary
 
 
-def decoder(name, vocabulary=12, dropout=0.0, tied=False):
-    settings = DecoderSettings(name, 8, 4, dropout, feature_dropout=dropout, tie_embeddings=tied)
+def decoder(name, vocabulary=12, dropout=0.0, small=False):
+    settings = DecoderSettings(name, 8, 4, dropout, feature_dropout=dropout, tie_embeddings=small, deep_output=small)
     network = DECODERS[name](settings, Shapes(vocabulary, WIDTHS))
     with torch.no_grad():
         network.head.weight.mul_(4)  # opinionated, so that searches have something to find

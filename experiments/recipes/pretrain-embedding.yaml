@@ -9,7 +9,7 @@ paper:
 small:
   reader: {width: 256, hidden: 256, dropout: 0.2}
   optimiser: {lr: 2.0e-3, schedule: cosine}
-  trainer: {max_epochs: 5}
+  trainer: {max_epochs: 4}
 tiny:
   reader: {width: 16, hidden: 16}
   optimiser: {lr: 1.0e-2}

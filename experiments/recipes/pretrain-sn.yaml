@@ -7,3 +7,4 @@ paper:
 small:
   reader: {width: 128, hidden: 128}
   warmup_epochs: 3
+  trainer: {max_epochs: 6}

@@ -9,8 +9,8 @@ paper:
   trainer: {max_epochs: 30}
 small:
   sample_dropout: false
-  optimiser: {lr: 3.0e-4, schedule: cosine}
-  trainer: {max_epochs: 5}
+  optimiser: {lr: 4.0e-4, schedule: cosine}
+  trainer: {max_epochs: 4}
 tiny:
   samples: 3
   optimiser: {lr: 1.0e-3}

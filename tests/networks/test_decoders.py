@@ -47,9 +47,9 @@ def test_scoring_a_padded_batch_equals_stepping_single_images(name, options):
     assert_matches_plain(decoder, images, CAPTIONS, log_probs, **options)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_samples_carry_their_plain_log_probabilities_and_gradients(name, tied):
-    decoder, images = parts.decoder(name, tied=tied), parts.regions()
+@pytest.mark.parametrize("small", [False, True])
+def test_samples_carry_their_plain_log_probabilities_and_gradients(name, small):
+    decoder, images = parts.decoder(name, small=small), parts.regions()
     samples = sample(decoder, parts.stacked(images), 4, 5)
     assert len(samples.tokens.count_nonzero(-1).unique()) > 1  # some left the batch early
     assert_matches_plain(decoder, images, [parts.trimmed(image) for image in samples.tokens], samples.log_probs)

@@ -27,6 +27,7 @@ class DecoderSettings:
     dropout: float = 0.5
     feature_dropout: float = 0.0  # of the image features' channels
     tie_embeddings: bool = False  # one matrix both reads and predicts words, which helps on small data
+    deep_output: bool = False  # topdown and haf: words are also predicted from the last word and the contexts
 
     def __post_init__(self) -> None:
         require_range(self, "width", "attention_width", low=1)

@@ -13,6 +13,7 @@ from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, LSTMCell
 from captionrl.networks.rows import Rows, State
+from captionrl.networks.stepwise import StepLinear
 
 
 class Memory(NamedTuple):
@@ -31,6 +32,7 @@ class TopDown(Decoder):
         self.mean_gates = nn.Linear(depth * width, 4 * width, bias=False)
         self.attention_lstm = LSTMCell(2 * width, width)
         self.language_lstm = LSTMCell((depth + 1) * width, width)
+        self.deep_output = StepLinear((depth + 2) * width, width) if settings.deep_output else None
 
     def encode(self, features: Features) -> Memory:
         grids = [grid(features) for grid in self.grids]
@@ -41,12 +43,13 @@ class TopDown(Decoder):
         return self.attention_lstm.zeros(len(rows)) * 2
 
     def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
-        h1, c1, h2, c2 = state
-        h1, c1 = self.attention_lstm([h2, self.embed(words)], h1, c1, fixed=rows.of(memory.mean_gates))
+        word, (h1, c1, h2, c2) = self.embed(words), state
+        h1, c1 = self.attention_lstm([h2, word], h1, c1, fixed=rows.of(memory.mean_gates))
         looks = [attend(level, rows, h1) for attend, level in zip(self.attention, memory.levels, strict=True)]
         contexts, weights = zip(*looks, strict=True)
         h2, c2 = self.language_lstm([*contexts, h1], h2, c2)
-        return Step(self.dropout(h2), (h1, c1, h2, c2), dict(zip(self.levels, weights, strict=True)))
+        output = self.deep_output(torch.cat([word, h2, *contexts], 1)) if self.deep_output else h2
+        return Step(self.dropout(output), (h1, c1, h2, c2), dict(zip(self.levels, weights, strict=True)))
 
 
 class Haf(TopDown):

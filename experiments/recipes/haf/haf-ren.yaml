@@ -6,5 +6,5 @@ ren: {gamma: 15}
 paper:
   trainer: {max_epochs: 10}
 small:
-  optimiser: {lr: 1.0e-4}
+  optimiser: {lr: 5.0e-5}
   trainer: {max_epochs: 2}

@@ -3,3 +3,6 @@ extends: pretrain-xe
 decoder: haf
 paper:
   optimiser: {lr: 1.0e-4}
+small:
+  decoder: {deep_output: true}
+  trainer: {max_epochs: 8}
