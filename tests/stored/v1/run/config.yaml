@@ -34,6 +34,7 @@ optimiser:
   schedule: constant
   warmup_steps: 0
   weight_decay: 0.0
+  beta2: 0.999
 trainer:
   max_epochs: 1
   accelerator: cpu
