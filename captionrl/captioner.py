@@ -16,7 +16,7 @@ from captionrl.decoding import DecodeSettings, decode
 from captionrl.encoders import READY, Encoder
 from captionrl.errors import UserError, unknown
 from captionrl.features import Features, Level
-from captionrl.networks.decoders import Decoder
+from captionrl.networks.decoders import DECODERS, Decoder
 from captionrl.networks.rows import Packed
 
 Source = str | os.PathLike[str] | Image.Image
@@ -113,7 +113,9 @@ def load_for_decoding(
 ) -> Checkpoint:
     """A captioning checkpoint, with the user's changes to how it decodes and to where its encoder's weights are."""
     checkpoint = Checkpoint.load(run, decoder)
-    checkpoint.require("decoder", run)
+    trained = checkpoint.require("decoder", run).settings.use
+    if decoder not in (None, trained) and trained in DECODERS:
+        raise UserError(f"{run} was trained with decoder={trained}. Another decoder needs training of its own.")
     assert checkpoint.decode is not None
     known = [setting.name for setting in fields(DecodeSettings)]
     for name in changes.keys() - known:

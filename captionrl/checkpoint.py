@@ -55,8 +55,8 @@ class Checkpoint:
             torch.save(self.to_dict(), file)
 
     @classmethod
-    def load(cls, run: Path, decoder: str | None = None) -> "Checkpoint":
-        """From a checkpoint or a stage's folder. `decoder` names the `file.py:Class` of a decoder of your own."""
+    def load(cls, run: Path, decoder: str | None = None, key: str = "decoder") -> "Checkpoint":
+        """From a checkpoint or a stage's folder. A decoder of your own needs its `file.py:Class`, given as `key`."""
         path = checkpoint_path(run)
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True)
@@ -64,7 +64,7 @@ class Checkpoint:
             raise UserError(f"{path} is damaged or is not a captionrl checkpoint. Give a stage's folder.") from error
         check_format("checkpoint", stored.get("format") if isinstance(stored, dict) else None, path)
         try:
-            networks = {name: _build(name, entry, decoder) for name, entry in stored["networks"].items()}
+            networks = {name: _build(name, entry, decoder, key) for name, entry in stored["networks"].items()}
             decode = stored["decode"] and DecodeSettings(**stored["decode"])
             vocabulary, encoder = Vocabulary(**stored["vocabulary"]), EncoderSpec(**stored["encoder"])
             return cls(networks, vocabulary, encoder, decode, stored["config"])
@@ -95,7 +95,7 @@ def _weights(network: Network) -> dict[str, torch.Tensor]:
     return {name: tensor.cpu() for name, tensor in network.state_dict().items()}
 
 
-def _build(name: str, entry: dict[str, Any], decoder: str | None) -> Network:
+def _build(name: str, entry: dict[str, Any], decoder: str | None, key: str) -> Network:
     shapes = Shapes(**entry["shapes"])
     with torch.random.fork_rng(devices=[]):  # loading a model does not move the caller's random numbers
         if name == "decoder":
@@ -103,7 +103,7 @@ def _build(name: str, entry: dict[str, Any], decoder: str | None) -> Network:
             if settings.use not in DECODERS and decoder is None:
                 raise UserError(
                     f"This model's decoder is not built in, and a checkpoint is never allowed to run a file. "
-                    f"Name it yourself: decoder={settings.use}"
+                    f"Name it yourself: {key}={settings.use}"
                 )
             network: Network = find_decoder(settings.use if settings.use in DECODERS else str(decoder))(
                 settings, shapes

@@ -3,7 +3,9 @@
 import ast
 import importlib.util
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -37,6 +39,20 @@ def find_part(kind: str, use: str, built_in: Mapping[str, Any]) -> Any:
     if not callable(getattr(module, name, None)):
         raise unknown(f"{kind} in {path.name}:", name, (key for key, value in vars(module).items() if callable(value)))
     return getattr(module, name)
+
+
+@contextmanager
+def blamed(part: str) -> Iterator[None]:
+    """An exception in a user's code becomes a short error that names the part and the line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"{part} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+        ) from error
 
 
 def source_digest(use: str) -> str:

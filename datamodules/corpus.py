@@ -24,6 +24,8 @@ from datamodules.annotations import collection_paused
 from datamodules.records import ImageRecord
 
 LENGTH_QUANTILE = 0.99  # of the training captions, which sets how long a generated one may be
+USUAL_MIN_COUNT = 5
+MAX_UNKNOWN_SHARE = 0.05  # of the training words; Flickr8k is below it at 5
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Corpus:
     digest: str  # of the captions and their splits
 
     @classmethod
-    def load(cls, images: Sequence[ImageRecord], min_count: int, cache_dir: Path) -> "Corpus":
+    def load(cls, images: Sequence[ImageRecord], min_count: int | None, cache_dir: Path) -> "Corpus":
         """Built once for the same captions, and again when they or the code that reads them change."""
         digest = value_digest([[image.split for image in images], [image.captions for image in images]])
         sources = [*Path(captionrl.text.__file__).parent.glob("*.py"), captionrl.metrics.cider.__file__, __file__]
@@ -55,15 +57,18 @@ class Corpus:
         return corpus
 
     @classmethod
-    def build(cls, images: Sequence[ImageRecord], min_count: int, digest: str = "") -> "Corpus":
-        by_character = is_unspaced([text for image in images if image.split == "train" for text in image.captions])
+    def build(cls, images: Sequence[ImageRecord], min_count: int | None, digest: str = "") -> "Corpus":
+        # Data that is only scored has no training split. Its ids are then never used.
+        training = "train" if any(image.split == "train" for image in images) else images[0].split
+        by_character = is_unspaced([text for image in images if image.split == training for text in image.captions])
         captions = tokenize_all([text for image in images for text in image.captions], by_character)
         counts = torch.tensor([len(image.captions) for image in images])
-        trains = torch.tensor([image.split == "train" for image in images]).repeat_interleave(counts)
+        trains = torch.tensor([image.split == training for image in images]).repeat_interleave(counts)
 
         seen = Counter(
             chain.from_iterable(words for words, kept in zip(captions, trains.tolist(), strict=True) if kept)
         )
+        min_count = min_count or _usual_min_count(seen)
         words = sorted((word for word, count in seen.items() if count >= min_count), key=lambda w: (-seen[w], w))
         rare = sorted(set(chain.from_iterable(captions)).difference(words))
         ids = {word: number for number, word in enumerate(words + rare, len(SPECIAL_TOKENS))}
@@ -97,3 +102,11 @@ class Corpus:
     @cached_property
     def _starts(self) -> tuple[Tensor, Tensor]:
         return self.counts.cumsum(0) - self.counts, self.lengths.cumsum(0) - self.lengths
+
+
+def _usual_min_count(seen: Counter[str]) -> int:
+    """UNK is never generated, so a model of a few hundred captions would otherwise have hardly a word to say."""
+    for min_count in range(USUAL_MIN_COUNT, 1, -1):
+        if sum(count for count in seen.values() if count < min_count) <= MAX_UNKNOWN_SHARE * seen.total():
+            return min_count
+    return 1

@@ -31,10 +31,12 @@ class CaptionDataModule(pl.LightningDataModule):
         seed: int = 0,
         workers: int = 0,
         held_out: str = "val",
+        min_epoch_batches: int = 1,
     ) -> None:
         super().__init__()
         self.data, self.levels, self.held_out = data, sorted(set(levels)), held_out
         self.batch_size, self.seed, self.workers = batch_size, seed, workers
+        self.min_epoch_batches = min_epoch_batches
         self.share, self.start = Share(), START
         self.splits: dict[str, Sequence[int]] = {}
 
@@ -75,7 +77,8 @@ class CaptionDataModule(pl.LightningDataModule):
         return Shapes(len(self.data.corpus.vocabulary), {level: self.data.store.width(level) for level in self.levels})
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        return self._loader(TrainingDraws(self.splits["train"], self.batch_size, self.seed, self.share, self.start))
+        images, at_least = self.splits["train"], self.min_epoch_batches
+        return self._loader(TrainingDraws(images, self.batch_size, self.seed, self.share, self.start, at_least))
 
     def state_dict(self) -> dict[str, int]:
         assert self.trainer is not None

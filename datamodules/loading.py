@@ -52,8 +52,12 @@ class BatchReader(Dataset[Batch]):
 class TrainingDraws(Sampler[Draw]):
     """Whole batches in an order that follows from the seed and the epoch, whatever the number of ranks."""
 
-    def __init__(self, images: Sequence[int], batch_size: int, seed: int, share: Share, start: Place = START) -> None:
+    def __init__(
+        self, images: Sequence[int], batch_size: int, seed: int, share: Share, start: Place = START, at_least: int = 1
+    ) -> None:
         self.images, self.batch_size, self.seed = images, min(batch_size, len(images)), seed
+        self.per_pass = len(images) // self.batch_size
+        self.passes = -(-at_least // self.per_pass)  # a recipe's few epochs would leave a small data set untrained
         self.start, self.epoch = start, start.epoch  # workers read ahead before Lightning sets the epoch
         if self.batch_size < share.ranks:
             raise UserError(f"A batch of {self.batch_size} images cannot be shared by {share.ranks} ranks.")
@@ -63,12 +67,13 @@ class TrainingDraws(Sampler[Draw]):
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self.images) // self.batch_size
+        return self.passes * self.per_pass
 
     def __iter__(self) -> Iterator[Draw]:
-        order = np.random.default_rng([self.seed, self.epoch]).permutation(self.images)
+        rng, used = np.random.default_rng([self.seed, self.epoch]), self.per_pass * self.batch_size
+        order = np.stack([rng.permutation(self.images)[:used] for _ in range(self.passes)])
         done = self.start.batch if self.epoch == self.start.epoch else 0
-        for batch in order[: len(self) * self.batch_size].reshape(len(self), -1)[done:]:
+        for batch in order.reshape(len(self), -1)[done:]:
             yield Draw(batch.tolist(), self.share)
 
 

@@ -24,7 +24,7 @@ class DataSettings:
     encoder_weights: str | None = None  # a file, or "random"
     image_size: int | None = None
     grid_size: int | None = None
-    min_count: int = 5
+    min_count: int | None = None  # 5, or less if that would leave many of the training words unknown
     scene_count: int = 1000
     cache_dir: str = "~/.cache/captionrl"
 
@@ -39,11 +39,11 @@ class DataSettings:
 
 
 class PreparedData:
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, scored: str | None = None) -> None:
         self.settings, self.cache_dir = settings, Path(settings.cache_dir).expanduser()
         spec = settings.encoder_spec()
         source = str(write_scenes(self.cache_dir, settings.scene_count)) if settings.data == SCENES else settings.data
-        dataset = load_dataset(source, self.cache_dir, Path(settings.features) if settings.features else None)
+        dataset = load_dataset(source, self.cache_dir, Path(settings.features) if settings.features else None, scored)
         self.images, self.notices = dataset.images, dataset.notices
         self.digests = content_digests([image.path for image in self.images], self.cache_dir)
         if dataset.ready_features:

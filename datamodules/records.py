@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 SPLITS = ("train", "val", "test")
+ALL = "all"  # for `evaluate`: every image, whatever its split
 
 
 @dataclass(slots=True)

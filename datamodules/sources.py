@@ -11,7 +11,7 @@ from datamodules.annotations.entries import Annotations, Entry, count, first_few
 from datamodules.annotations.given_splits import split_by_folder
 from datamodules.downloads import ARCHIVES, fetch_dataset
 from datamodules.locating import locate_features, locate_images, search_roots
-from datamodules.records import Dataset, ImageRecord
+from datamodules.records import ALL, Dataset, ImageRecord
 from datamodules.splits import complete_splits
 
 MAX_MISSING_SHARE = 0.1  # of the training images; more is a wrong folder or half an unpacking, not a few dead links
@@ -35,12 +35,20 @@ class Survey:
         return [entry for entry, path in zip(self.entries, self.paths, strict=True) if not path]
 
 
-def load_dataset(data: str, cache_dir: Path, features: Path | None = None) -> Dataset:
-    """Reads a public data set by name, fetching what it lacks, or the folder or annotation file at a path."""
+def load_dataset(data: str, cache_dir: Path, features: Path | None = None, scored: str | None = None) -> Dataset:
+    """Reads a public data set by name, fetching what it lacks, or the folder or annotation file at a path.
+
+    `scored` is the split, where one is only to be scored. A test set then needs no training images, and "all" makes
+    every image a test image.
+    """
     path = fetch_dataset(data, cache_dir, with_images=features is None) if data in ARCHIVES else existing_path(data)
     with collection_paused():
         survey = survey_data(path, cache_dir, features)
-        notices = survey.notices + judge_missing(survey) + complete_splits(survey.found())
+        whole = scored == ALL or (scored == "test" and all(entry.split == scored for entry in survey.entries))
+        if whole:
+            for entry in survey.entries:
+                entry.split = "test"
+        notices = survey.notices + judge_missing(survey) + ([] if whole else complete_splits(survey.found()))
         pairs = zip(survey.entries, survey.paths, strict=True)
         images = [ImageRecord(entry.id, _path(file), entry.captions, entry.split) for entry, file in pairs if file]
     return Dataset(images, notices, survey.ready_features)

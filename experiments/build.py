@@ -52,7 +52,7 @@ class Builder:
     def build(self) -> tuple[StageModule, CaptionDataModule]:
         config = self.stage.config
         if not self.data.corpus.vocabulary.words:
-            raise UserError(f"No word occurs {config.min_count} times in the training captions. Set min_count=1.")
+            raise UserError(f"No word occurs {config.min_count or 1} times in the training captions. Lower min_count.")
         if isinstance(config, RlConfig):
             return self._rl(config)
         datamodule = self.datamodule(levels_needed(self.stage))
@@ -67,7 +67,7 @@ class Builder:
         return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
-        start = self._input(POLICY)
+        start = self.input(POLICY)
         decoder = start.require("decoder", config.start_from)
         rewards = self.rewards()
         datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
@@ -91,13 +91,20 @@ class Builder:
         terms = {}
         for name, use, settings in config.reward_terms():
             found, role = find_reward(use), f"rewards.{name}"
-            network = self._input(role).require(found.network, self.inputs[role]) if found.network else None
+            network = self.input(role).require(found.network, self.inputs[role]) if found.network else None
             terms[name] = Term(found.build(settings, self.data.corpus, network), settings.weight)
         return RewardMix(terms)
 
     def datamodule(self, levels: Sequence[str]) -> CaptionDataModule:
         config = self.stage.config
-        datamodule = CaptionDataModule(self.data, levels, config.batch_size, config.seed, config.workers)
+        datamodule = CaptionDataModule(
+            self.data,
+            levels,
+            config.batch_size,
+            config.seed,
+            config.workers,
+            min_epoch_batches=config.min_epoch_batches,
+        )
         datamodule.extract(self.fabric, SPLITS, self.also_extract)
         torch.manual_seed(config.seed)  # networks are made next
         return datamodule
@@ -108,14 +115,13 @@ class Builder:
             config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
         return Checkpoint(networks, self.data.corpus.vocabulary, self.data.encoder, decode, config)
 
-    def _input(self, role: str) -> Checkpoint:
-        source: Stage | Path = self.stage.inputs[role]
-        while isinstance(source, Stage) and POLICY in source.inputs:
-            source = source.inputs[POLICY]
-        named = source.config.decoder.use if isinstance(source, Stage) and isinstance(source.config, XeConfig) else None
-        model = Checkpoint.load(self.inputs[role], named)
+    def input(self, role: str) -> Checkpoint:
+        """An earlier stage's model, which must fit this stage's data."""
+        decoder = _own_decoder(self.stage) if role == POLICY else None
+        model = Checkpoint.load(self.inputs[role], decoder, key="start_decoder")
         if model.vocabulary != self.data.corpus.vocabulary:
-            raise UserError(f"{self.inputs[role]} has another vocabulary. Use the data and min_count that it had.")
+            had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
+            raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
         reads_images = any(network.levels for network in model.networks.values())
         if reads_images and not model.encoder.fits(self.data.spec):
             spec = model.encoder
@@ -124,6 +130,15 @@ class Builder:
                 f"Set encoder={spec.name} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
             )
         return model
+
+
+def _own_decoder(stage: Stage | Path) -> str | None:
+    """The decoder that the user's own settings name, for this stage's policy or those before it."""
+    if isinstance(stage, Path):
+        return None
+    if isinstance(stage.config, RlConfig):
+        return stage.config.start_decoder or _own_decoder(stage.inputs[POLICY])
+    return stage.config.decoder.use if isinstance(stage.config, XeConfig) else None
 
 
 def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:

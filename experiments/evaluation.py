@@ -16,7 +16,7 @@ from captionrl.progress import notice
 from captionrl.settings import require_range
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
-from datamodules.records import SPLITS
+from datamodules.records import ALL, SPLITS
 from experiments.inference import ModelKeys
 from experiments.keys import apply
 from experiments.launch import launch, make_trainer
@@ -36,24 +36,30 @@ class EvaluateKeys(ModelKeys):
     workers: int = 0
     trainer: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        require_range(self, "seed", "workers", low=0)
+        if self.split not in (*SPLITS, ALL):
+            raise unknown("split", self.split, (*SPLITS, ALL))
+        if self.output and not self.output.lower().endswith(".json"):  # so it is never a model or a folder
+            raise UserError(f"output must name a .json file, not {self.output}.")
+        for name in self.trainer.keys() & {"limit_val_batches", "fast_dev_run"}:
+            raise UserError(f"evaluate scores a whole split, so it does not take trainer.{name}.")
+
 
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
-    require_range(keys, "seed", "workers", low=0)
-    if keys.split not in SPLITS:
-        raise unknown("split", keys.split, SPLITS)
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding())
     module = CaptioningModule(model, OptimiserSettings(), parse_metrics(keys.metrics))
     trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
 
-    data = PreparedData(_data_settings(model, keys))
+    data, split = PreparedData(_data_settings(model, keys), keys.split), "test" if keys.split == ALL else keys.split
     if not model.encoder.fits(data.spec):
         wanted = "ready features" if model.encoder.name == READY else "images"
         raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
     networks = model.networks.values()
     levels = [level for network in networks for level in network.levels]
-    datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=keys.split)
-    datamodule.extract(fabric, [keys.split])
+    datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=split)
+    datamodule.extract(fabric, [split])
     for level, width in datamodule.shapes.features.items():
         if any(network.shapes.features.get(level, width) != width for network in networks):
             raise UserError(f"{run} was not trained on features of width {width}.")
@@ -80,6 +86,8 @@ def _data_settings(model: Checkpoint, keys: EvaluateKeys) -> DataSettings:
     settings["encoder_weights"] = model.encoder.weights
     if keys.data:
         settings["features"] = None
+    elif (trained_on := Path(settings["data"])).is_absolute() and not trained_on.exists():
+        raise UserError(f"The model was trained on {trained_on}, which is not there. Say where it is with data=PATH.")
     if not Path(settings["cache_dir"]).expanduser().is_dir():  # the checkpoint came from another machine
         del settings["cache_dir"]
     given = {name: value for name in ("data", "features", "cache_dir") if (value := getattr(keys, name))}

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+
 from captionrl import termination
 from captionrl.distributed import gather_objects
 from captionrl.encoders import READY
+from captionrl.errors import UserError
 from captionrl.progress import notice
 from experiments.build import Builder
 from experiments.folders import StageFolder
@@ -54,6 +57,8 @@ def fit(
             result = best.best | {"seconds": round(curves.seconds, 1)}
             wandb_run.summarise(result)
             wandb_run.close(0)
+        except MisconfigurationException as error:  # such as a share of the batches that comes to none
+            raise UserError(f"Bad trainer setting: {error}") from error
         except termination.Terminated:
             wandb_run.close(termination.TERMINATED)
             fabric.barrier()  # the first rank to leave ends the others

@@ -42,6 +42,7 @@ def stage_key(config: StageConfig, data_fingerprint: str, input_keys: Mapping[st
     if isinstance(config, XeConfig):
         settings["decoder"]["use"] = source_digest(config.decoder.use)
     if isinstance(config, RlConfig):
+        settings["start_decoder"] = config.start_decoder and source_digest(config.start_decoder)
         settings["baseline"] = source_digest(config.baseline)
         settings["rewards"] = {
             name: asdict(reward) | {"use": source_digest(use), "network": None}

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -16,6 +17,15 @@ from captionrl.errors import UserError
 
 # The stage runner sets these itself, and most could not be written as a value.
 RESERVED_TRAINER_KEYS = {"callbacks", "default_root_dir", "plugins", "use_distributed_sampler", "barebones"}
+# What people type for a key whose spelling would suggest another.
+USUAL_NAMES = {
+    "epochs": "trainer.max_epochs",
+    "steps": "trainer.max_steps",
+    "learning_rate": "optimiser.lr",
+    "device": "trainer.accelerator",
+    "gpus": "trainer.devices",
+    "beam": "beam_size",
+}
 
 
 @cache
@@ -80,6 +90,10 @@ def keys_of(schema: Any, asked: str) -> Iterator[str]:
 
 def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
     keys = list(known)
+    if USUAL_NAMES.get(key) in keys:
+        return UserError(f"Unknown key '{key}'{where}. Did you mean '{USUAL_NAMES[key]}'?")
+    if key.partition(".")[0] == "decoder" and "start_from" in keys and "decoder.use" not in keys:
+        return UserError(f"'{key}'{where} belongs to the XE stage. Set it in the recipe that start_from names.")
     # A right name in the wrong place, such as `lr` or `max_steps`, is the commonest slip.
     nearest = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     nearest = (
@@ -98,6 +112,11 @@ def assign(config: DictConfig, key: str, value: Any, where: str = "") -> None:
         if isinstance(value, Typed):
             is_text = kind is str or (is_dataclass(kind) and type_of(kind, "use") and not value.startswith("{"))
             value = str(value) if is_text and value != "null" else OmegaConf.from_dotlist([f"v={value}"]).v
+        if is_dataclass(kind) and re.fullmatch(r"[-+.\de]+|true|false", str(value).lower()):
+            example = f"{key}.weight={value}" if type_of(kind, "weight") else f"{key}.{next(keys_of(kind, ''))}=..."
+            raise UserError(
+                f"{key}{where} is a section. Set one of its keys, as in {example}, or null to switch it off."
+            )
         if isinstance(value, str):
             value = value.replace("${", r"\${")  # a path or a name, never an interpolation
             if is_dataclass(kind) and type_of(kind, "use"):  # decoder=haf

@@ -26,6 +26,11 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 20,
     "inference_mode": False,
 }
+WHOLE_NUMBERS = {  # and the least of each; -1 is Lightning's "no limit"
+    **dict.fromkeys(("accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch"), 1),
+    **dict.fromkeys(("max_epochs", "max_steps", "min_epochs", "min_steps"), -1),
+}
+MAY_BE_NULL = ("check_val_every_n_epoch", "max_epochs", "min_epochs", "min_steps")
 LIGHTNING_REFUSALS = (MisconfigurationException, ValueError, TypeError, AttributeError, RuntimeError)
 
 
@@ -64,9 +69,12 @@ def make_trainer(settings: Mapping[str, Any], callbacks: Sequence[pl.Callback] =
         options.pop("strategy", None)
     if not isinstance(options["logger"], bool):
         raise UserError("trainer.logger is true or false. WANDB_MODE=online sends the curves to W&B.")
-    for name in ("accumulate_grad_batches", "log_every_n_steps"):
-        if not isinstance(count := options.get(name, 1), int) or count < 1:
-            raise UserError(f"trainer.{name} must be a whole number from 1 up, not {count}.")
+    for name, least in WHOLE_NUMBERS.items():
+        count = options.get(name, least)
+        if not (isinstance(count, int) and count >= least) and not (count is None and name in MAY_BE_NULL):
+            raise UserError(f"trainer.{name} must be a whole number from {least} up, not {count!r}.")
+    if options.get("overfit_batches"):
+        raise UserError("trainer.overfit_batches does not work with these loaders. Use trainer.limit_train_batches.")
     if isinstance(options.get("val_check_interval"), int):
         options.setdefault("check_val_every_n_epoch", None)  # batches count across epochs, however short those are
     try:

@@ -1,6 +1,6 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from lightning_modules.baselines import find_baseline
 from rewards.registry import find_reward
 
 POLICY = "start_from"  # an RL stage's other inputs are its rewards' networks, as "rewards.NAME"
+SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
 
 
 @dataclass(eq=False)
@@ -31,8 +32,10 @@ class Stage:
 
 def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
     """Checks every key and every named part, so that no mistake waits for a later stage."""
-    planner = _Planner(Recipe.find(recipe), overrides)
-    planner.add(planner.target)
+    target = Recipe.find(recipe)
+    planner = _Planner(target, overrides, [target])
+    if len(planner.stages) > 1:  # now that the earlier recipes are known, what they say about the data holds too
+        planner = _Planner(target, overrides, list(planner.stages))
     stages = list(planner.stages.values())
     for key in overrides:
         if key not in planner.used:
@@ -46,13 +49,11 @@ def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
 
 
 class _Planner:
-    def __init__(self, target: Recipe, overrides: Mapping[str, Any]) -> None:
-        self.target, self.used = target, set[str]()
-        # What the last recipe says about the data, the size and the seed holds for the stages before it, too.
-        shared = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
-        inherited = {key: value for key in shared if (value := target.own_value(key)) is not None}
-        self.overrides, self.inherited = dict(overrides), inherited
+    def __init__(self, target: Recipe, overrides: Mapping[str, Any], recipes: Sequence[Recipe]) -> None:
+        self.target, self.overrides, self.used = target, dict(overrides), set[str]()
+        self.inherited = _shared(recipes, _size(_shared(recipes, None) | self.overrides))
         self.stages: dict[Recipe, Stage] = {}
+        self.add(target)
 
     def add(self, recipe: Recipe, waiting: tuple[Recipe, ...] = ()) -> Stage:
         if recipe in waiting:
@@ -60,7 +61,7 @@ class _Planner:
         if recipe not in self.stages:
             stage = Stage(recipe.name, self.configure(recipe))
             for role, reference in _inputs(stage.config).items():
-                if reference in NAMES or reference.endswith(SUFFIXES):
+                if reference in NAMES or reference.lower().endswith(SUFFIXES):
                     stage.inputs[role] = self.add(Recipe.find(reference), (*waiting, recipe))
                 elif "/" in reference or Path(reference).exists():
                     stage.inputs[role] = checkpoint_path(Path(reference).expanduser())
@@ -73,17 +74,11 @@ class _Planner:
         prefix = f"{recipe.name}."
         own = {key.removeprefix(prefix): value for key, value in self.overrides.items() if key.startswith(prefix)}
         given = self.inherited | self.overrides | own
-        on_scenes = given.get("data", SCENES) == SCENES
-        size = str(given.get("size", "small" if on_scenes else "paper"))
-        if size not in SIZES:
-            raise unknown("size", size, SIZES)
-
+        size = _size(given)
         config = recipe.config(size)
         config.size = size
-        if on_scenes and "encoder" not in given:
+        if given.get("data", SCENES) == SCENES and "encoder" not in given:
             config.merge_with({"encoder": PATCHES, "image_size": None, "grid_size": None})
-        if "trainer.max_steps" in given and "trainer.max_epochs" not in given:
-            config.trainer.max_epochs = -1  # as in Lightning, where steps alone set no limit on epochs
         for key, value in self.inherited.items():
             assign(config, key, value)
         for key, value in self.overrides.items():
@@ -94,6 +89,9 @@ class _Planner:
             if type_of(OmegaConf.get_type(config), key) is not None:
                 assign(config, key, value)
                 self.used.add(prefix + key)
+        steps = config.trainer.get("max_steps")
+        if isinstance(steps, int) and steps >= 0 and "trainer.max_epochs" not in recipe.written(size) | given:
+            config.trainer.max_epochs = -1  # as in Lightning, where steps alone set no limit on epochs
         resolved = OmegaConf.to_object(config)
         assert isinstance(resolved, StageConfig)
         return resolved
@@ -105,6 +103,18 @@ class _Planner:
         section = key.partition(".")[0]
         last_only = key == POLICY or (section in ("ren", "sentence_policy") and config[section] is None)
         return recipe == self.target or not last_only
+
+
+def _shared(recipes: Sequence[Recipe], size: str | None) -> dict[str, Any]:
+    """What the user's recipes say about the data, the size and the seed holds for every stage. The last one wins."""
+    return {key: value for recipe in recipes for key, value in recipe.written(size).items() if key in SHARED_KEYS}
+
+
+def _size(given: Mapping[str, Any]) -> str:
+    size = str(given.get("size", "small" if given.get("data", SCENES) == SCENES else "paper"))
+    if size not in SIZES:
+        raise unknown("size", size, SIZES)
+    return size
 
 
 def _inputs(config: StageConfig) -> dict[str, str]:

@@ -30,7 +30,7 @@ class Recipe:
         """A built-in name, or a YAML file; a recipe may name one that lies `beside` it."""
         if reference in BUILT_IN:
             return cls(BUILT_IN[reference])
-        if not reference.endswith(SUFFIXES):
+        if not reference.lower().endswith(SUFFIXES):
             raise unknown("recipe", reference, NAMES)
         path = Path(_located(reference, beside)).expanduser()
         if not path.is_file():
@@ -52,28 +52,35 @@ class Recipe:
         inherited = Recipe.find(str(parent), self.path.parent).layers((*below, self.path)) if parent else []
         return [*inherited, (self.path, own)]
 
-    def own_value(self, key: str) -> Any:
-        return next((layer[key] for _, layer in reversed(self.layers()) if key in layer), None)
+    def written(self, size: str | None) -> dict[str, Any]:
+        """The dotted keys that the user's own files set, as opposed to the built-in recipes that they extend."""
+        own = [(path, layer) for path, layer in self.layers() if path not in BUILT_IN.values()]
+        return {key: value for path, layer in own for key, value in _pairs(path, layer, size)}
 
     def config(self, size: str) -> DictConfig:
-        module = self.own_value("module")
+        layers = self.layers()
+        module = next((layer["module"] for _, layer in reversed(layers) if "module" in layer), None)
         if module not in tuple(MODULES):
             raise UserError(f"{self.path} needs 'extends: RECIPE', or 'module:' with one of {', '.join(MODULES)}.")
         config: DictConfig = OmegaConf.structured(MODULES[module])
-        for path, layer in self.layers():
-            general = {key: value for key, value in layer.items() if key not in ("module", *SIZES)}
-            sized = layer.get(size) or {}
-            if not isinstance(sized, dict):
-                raise UserError(f"{path}: '{size}' must hold the keys that differ at that size.")
-            for key, value in [*flatten(general), *flatten(sized)]:
-                assign(config, key, _located(value, path.parent), f" in {path.name}")
+        for path, layer in layers:
+            for key, value in _pairs(path, layer, size):
+                assign(config, key, value, f" in {path.name}")
         return config
+
+
+def _pairs(path: Path, layer: dict[str, Any], size: str | None) -> list[tuple[str, Any]]:
+    general = {key: value for key, value in layer.items() if key not in ("module", *SIZES)}
+    sized = layer.get(size or "") or {}
+    if not isinstance(sized, dict):
+        raise UserError(f"{path}: '{size}' must hold the keys that differ at that size.")
+    return [(key, _located(value, path.parent)) for key, value in [*flatten(general), *flatten(sized)]]
 
 
 def _located(value: Any, folder: Path | None) -> Any:
     """A recipe's own recipes and Python files are looked for beside it first."""
     if folder and isinstance(value, str):
         file = value.rpartition(":")[0] if ".py:" in value else value
-        if file.endswith((".py", *SUFFIXES)) and (folder / file).is_file():
+        if file.lower().endswith((".py", *SUFFIXES)) and (folder / file).is_file():
             return str(folder / value)
     return value

@@ -45,6 +45,10 @@ class Runner:
         self._data: dict[str, PreparedData] = {}
 
     def run(self) -> list[Outcome]:
+        for stage in self.stages:  # a model that does not fit shows before any stage trains
+            named = {role: source for role, source in stage.inputs.items() if isinstance(source, Path)}
+            for role in named:
+                Builder(stage, self.data(stage), named, self.fabric).input(role)
         return [self.run_stage(stage) for stage in self.stages]
 
     def run_stage(self, stage: Stage) -> Outcome:

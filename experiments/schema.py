@@ -23,6 +23,7 @@ class StageConfig(DataSettings):
     seed: int = 0
     runs_dir: str = "runs"
     batch_size: int = 64  # images in a step, over all ranks
+    min_epoch_batches: int = 20  # an epoch passes over a small data set until it has this many
     workers: int = 0  # loader processes for each rank
     save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
     optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
@@ -30,7 +31,7 @@ class StageConfig(DataSettings):
 
     def __post_init__(self) -> None:
         DataSettings.__post_init__(self)
-        require_range(self, "batch_size", low=1)
+        require_range(self, "batch_size", "min_epoch_batches", low=1)
         require_range(self, "save_minutes", low=0)
         require_range(self, "seed", "workers", low=0, high=2**32 - 1)
 
@@ -73,6 +74,7 @@ class EmbeddingConfig(StageConfig):
 @dataclass
 class RlConfig(CaptionerConfig, RlSettings):
     start_from: str = "pretrain-xe"  # a recipe, a finished stage's folder or a checkpoint
+    start_decoder: str | None = None  # file.py:Class, where that folder or checkpoint has a decoder of your own
     rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
 
     def __post_init__(self) -> None:

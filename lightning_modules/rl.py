@@ -15,6 +15,7 @@ from torch import Tensor
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, sample
 from captionrl.errors import UserError
+from captionrl.plugins import blamed
 from captionrl.text.special import PAD
 from datamodules.batch import Batch
 from datamodules.datamodule import CaptionDataModule
@@ -81,7 +82,8 @@ class RlModule(CaptioningModule):
         return {"loss": torch.stack(list(loss.values())).sum() * self.rank_weight(batch), "curves": self._curves}
 
     def advantage(self, rewards: Tensor, batch: Batch) -> Tensor:
-        advantage = self.baseline(rewards, BatchRivals(self, self.frozen_captions, self.baselined_rewards, batch))
+        with blamed(f"The baseline '{self.settings.baseline}'"):
+            advantage = self.baseline(rewards, BatchRivals(self, self.frozen_captions, self.baselined_rewards, batch))
         if not isinstance(advantage, Tensor) or advantage.shape != rewards.shape or not advantage.isfinite().all():
             shape = tuple(rewards.shape)
             raise UserError(f"The baseline '{self.settings.baseline}' must return a finite tensor of shape {shape}.")

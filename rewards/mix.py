@@ -1,13 +1,15 @@
 """A weighted sum of rewards, each of which is checked before it can reach a gradient."""
 
-import traceback
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from captionrl.errors import UserError
+from captionrl.features import LEVELS
+from captionrl.plugins import blamed
 from rewards.rollout import Reward, Rollout
 
 
@@ -21,6 +23,9 @@ class RewardMix:
 
     def __init__(self, terms: Mapping[str, Term]) -> None:
         self.terms = dict(terms)
+        for name, term in terms.items():
+            if not set(levels := getattr(term.reward, "levels", ())) <= set(LEVELS):
+                raise UserError(f"The levels of the reward '{name}' must be a list out of {LEVELS}, not {levels!r}.")
 
     @property
     def levels(self) -> list[str]:
@@ -49,15 +54,11 @@ class RewardMix:
 
 @torch.no_grad()
 def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
-    try:
+    with blamed(f"The reward '{name}'"):
         result = reward(rollout)
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise UserError(
-            f"The reward '{name}' raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-        ) from error
     try:
-        scores = torch.as_tensor(result, dtype=torch.float32, device=rollout.grouped.device).detach()
+        values = result.copy() if isinstance(result, np.ndarray) else result  # torch refuses reversed strides
+        scores = torch.as_tensor(values, dtype=torch.float32, device=rollout.grouped.device).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The reward '{name}' must return a list of numbers, not {result!r:.80}.") from error
     if scores.shape != (len(rollout),):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from captionrl.errors import UserError
 from captionrl.metrics.cider import IdfTable
-from captionrl.plugins import find_part
+from captionrl.plugins import blamed, find_part
 from datamodules.corpus import Corpus
 from rewards.learned import SentenceReward, VisionLanguageReward
 from rewards.overlap import CiderReward, bleu_reward, rouge_reward
@@ -48,4 +48,9 @@ def find_reward(use: str) -> BuiltIn:
     found = find_part("reward", use, REWARDS)
     if isinstance(found, BuiltIn):
         return found
-    return BuiltIn(lambda *_: found() if isinstance(found, type) else found)
+
+    def build(*_: Any) -> Any:
+        with blamed(f"Making the reward {use}"):
+            return found() if isinstance(found, type) else found
+
+    return BuiltIn(build)

@@ -30,7 +30,7 @@ class DecodeSettings:
         require_range(self, "max_length", low=1, high=1024)
         require_range(self, "beta", low=0, high=1)
         if self.sample and self.beam_size > 1:
-            raise UserError("decode.sample=true does not go with a beam. Set decode.beam_size=1.")
+            raise UserError("sample=true does not go with a beam. Set beam_size=1.")
 
 
 @torch.no_grad()

@@ -76,6 +76,13 @@ class Encoder(nn.Module):
         self.std = nn.Buffer(torch.tensor(std)[:, None, None])
         self.backbone.to(memory_format=torch.channels_last)
         self.requires_grad_(False).eval()
+        if spec.image_size and not spec.mean:  # the user's size, which no backbone has yet been run at
+            try:
+                self(torch.zeros(1, self.size, self.size, 3, dtype=torch.uint8))
+            except (RuntimeError, AssertionError) as error:
+                raise UserError(
+                    f"{spec.name} cannot read {self.size} pixels. Set image_size=null for its own."
+                ) from error
 
     def pixels(self, source: ImageSource) -> Tensor:
         """(H, W, 3) bytes. Nothing is cropped, since a caption may speak of the image's edges."""

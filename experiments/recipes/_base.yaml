@@ -12,5 +12,6 @@ tiny:
   encoder: patches
   grid_size: 4
   batch_size: 8
+  min_epoch_batches: 1
   min_count: 1
   scene_count: 64

@@ -1,4 +1,4 @@
-"""Keeps the model with the best validation score."""
+"""Keeps the model with the best validation score: of equals, the one that trained longest."""
 
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ class BestModel(pl.Callback):
         if trainer.sanity_checking:
             return
         self.validated_step = trainer.global_step
-        if not self.best or module.scores[module.monitor] > self.best["val"][module.monitor]:
+        if not self.best or module.scores[module.monitor] >= self.best["val"][module.monitor]:
             self.keep(trainer, module)
 
     def keep(self, trainer: pl.Trainer, module: StageModule) -> None:

@@ -129,6 +129,55 @@ def test_a_recipe_file_extends_a_built_in_one_and_finds_its_neighbours(tiny, tmp
     assert (xe.stage.config.seed, rl.stage.config.seed) == (4, 4)
 
 
+def test_what_any_of_the_users_recipes_says_about_the_data_holds_for_every_stage(tmp_path):
+    (tmp_path / "xe.yaml").write_text("extends: pretrain-xe\nencoder: resnet18\nsmall: {grid_size: 3}")
+    (tmp_path / "rl.YAML").write_text("extends: rl-mlpr\nstart_from: xe.yaml\nsmall: {min_count: 2}\npaper: {seed: 9}")
+    configs = [stage.config for stage in plan(str(tmp_path / "rl.YAML"), {})]
+    assert [(c.encoder, c.grid_size, c.min_count, c.seed) for c in configs] == [("resnet18", 3, 2, 0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("trainer", "epochs"), [("{max_steps: 999}", -1), ("{max_steps: 999, max_epochs: 7}", 7), ("{max_steps: -1}", 4)]
+)
+def test_a_number_of_steps_lifts_only_the_built_in_limit_on_epochs(tmp_path, trainer, epochs):
+    (tmp_path / "rl.yaml").write_text(f"extends: rl-scst\ntrainer: {trainer}")
+    assert plan(str(tmp_path / "rl.yaml"), {})[-1].config.trainer["max_epochs"] == epochs
+
+
+def test_a_handful_of_images_is_enough_to_learn_from_at_the_default_settings(command, own_data, tmp_path):
+    keys = {"data": own_data, "size": "small", "encoder": "patches", "decoder.width": 64, "runs_dir": tmp_path}
+    (stage,) = command("train", "pretrain-xe", "--json", **keys).json["stages"]
+    assert json.loads((tmp_path / stage["dir"] / "curves.jsonl").read_text().splitlines()[-1])["step"] == 6 * 20
+    assert stage["val"]["length"] > 4 and stage["val"]["CIDEr"] > 0.5
+
+
+def test_a_model_that_does_not_fit_is_refused_before_any_stage_trains(command, mlpr_run, own_data, tmp_path):
+    failed = command(
+        "train", "rl-mlpr", start_from=mlpr_run, data=own_data, size="tiny", min_count=9, runs_dir=tmp_path
+    )
+    assert "data=scenes min_count=1" in failed.err and "training in" not in failed.err
+
+
+def test_users_parts_that_cannot_be_called_are_named(command, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(
+        "from captionrl.networks.decoders.lstm import FedLstm\n"
+        "class Needy:\n    def __init__(self, size): ...\n"
+        "def lonely(rewards): ...\n"
+        "def blind(rollout): ...\nblind.levels = 'pooled'\n"
+    )
+    start = train("pretrain-xe", tiny | {"decoder": "mine.py:FedLstm"})[0].folder.path
+    cases = {
+        "rewards.x.use=mine.py:Needy": "mine.py:Needy raised TypeError",
+        "baseline=mine.py:lonely": "'mine.py:lonely' raised TypeError",
+        "rewards.x.use=mine.py:blind": "must be a list out of",
+        f"start_from={start}": "start_decoder=mine.py:FedLstm",
+    }
+    for argument, message in cases.items():
+        assert message in command("train", "rl-scst", argument, **tiny).err
+    assert command("train", "rl-scst", start_from=start, start_decoder="mine.py:FedLstm", **tiny).status == 0
+
+
 def test_where_keys_apply():
     keys = ["rl-haf.seed=2", "seed=1", "ren.gamma=5", "rewards.bleu.weight=0.5", "data=007", "optimiser.lr=1e-5"]
     xe, sn, sentence, ren = (stage.config for stage in plan("rl-haf", parse_arguments(keys)))
@@ -149,6 +198,13 @@ def test_where_keys_apply():
         ("rl-mlpr rl-mlpr.sample=1", "Did you mean 'rl-mlpr.samples'?"),
         ("rl-mlpr rewards.cider.wieght=1", "Did you mean 'rewards.cider.weight'?"),
         ("rl-mlpr haf-xe.seed=1", "stages are pretrain-xe, pretrain-embedding, rl-mlpr"),
+        ("rl-mlpr epochs=3", "Did you mean 'trainer.max_epochs'?"),
+        ("rl-mlpr rewards.cider=0.5", "rewards.cider.weight=0.5"),
+        ("rl-mlpr ren=true", "ren is a section"),
+        ("rl-mlpr trainer.max_epochs=1.5", "whole number"),
+        ("rl-mlpr trainer.check_val_every_n_epoch=0", "whole number from 1"),
+        ("rl-mlpr trainer.limit_train_batches=0.01", "Bad trainer setting"),
+        ("rl-mlpr encoder=test_vit encoder_weights=random image_size=20 decoder=haf", "cannot read 20 pixels"),
         ("rl-mlpr seed", "Expected key=value"),
         ("rl-mlpr seed=one", "Bad value for seed"),
         ("rl-mlpr seed=[", "Bad value for seed"),
@@ -158,7 +214,7 @@ def test_where_keys_apply():
         ("rl-mlpr encoder=resnet5O", "Did you mean 'resnet5"),
         ("rl-mlpr encoder=resnet18 encoder_weights=gone.pt", "weights are not at"),
         ("rl-mlpr data=gone", "gone: no such file or folder"),
-        ("rl-mlpr min_count=9999", "Set min_count=1"),
+        ("rl-mlpr min_count=9999", "Lower min_count"),
         ("rl-mlpr rewards.cidr.weight=1", "Did you mean 'cider'?"),
         ("rl-mlpr rewards.x.use=gone.py:f", "no Python file gone.py"),
         ("rl-mlpr rewards.vision_language=null", "set sentence_policy.guidance=0"),

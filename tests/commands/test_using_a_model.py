@@ -38,6 +38,26 @@ def test_evaluate_equals_validation_and_score_of_its_results(command, mlpr_run, 
     assert rescored == pytest.approx(scores | {"images": 8})
 
 
+def test_evaluate_scores_a_test_set_of_ones_own_whole(command, mlpr_run, own_data, tmp_path):
+    (own_data / "test.csv").write_text("image,caption\n0.png,a red circle\n1.png,two squares\n2.png,a triangle\n")
+    for keys, images in (({"data": own_data / "test.csv"}, 3), ({"data": own_data, "split": "all"}, 20)):
+        assert command("evaluate", mlpr_run, output=tmp_path / "results.json", **keys).status == 0
+        assert len(json.loads((tmp_path / "results.json").read_text())) == images
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("output=model.ckpt", "must name a .json file"),
+        ("trainer.limit_val_batches=1", "scores a whole split"),
+        ("decoder=topdown", "trained with decoder=attention"),
+        ("split=dev", "Unknown split"),
+    ],
+)
+def test_evaluate_refuses_what_would_mislead_or_destroy(command, mlpr_run, argument, message):
+    assert message in command("evaluate", mlpr_run, argument).err
+
+
 def test_score_compares_two_files(command, mlpr_run, scenes, tmp_path):
     command("evaluate", mlpr_run, output=tmp_path / "a.json")
     command("evaluate", mlpr_run, output=tmp_path / "b.json", max_length=2)

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 from captionrl.text.special import EOS
@@ -35,3 +36,14 @@ def test_an_epoch_holds_each_image_once_in_a_new_order():
         epochs.append([image for draw in draws for image in draw.images])
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10, 22))
     assert epochs[0] == epochs[2] != epochs[1]
+
+
+def test_a_short_epoch_passes_over_the_images_again():
+    batches = [draw.images for draw in TrainingDraws(range(6), 3, seed=0, share=Share(), at_least=5)]
+    assert [sorted(batches[i] + batches[i + 1]) for i in range(0, len(batches), 2)] == [list(range(6))] * 3
+
+
+@pytest.mark.parametrize(("common", "known"), [(200, {"a"}), (40, {"a", "dog"}), (5, {"a", "dog", "yak"})])
+def test_the_default_min_count_falls_for_small_data(common, known):
+    images = [ImageRecord(0, Path(), ["a " * common, "dog dog dog yak"], "train")]
+    assert set(Corpus.build(images, None).vocabulary.words) == known

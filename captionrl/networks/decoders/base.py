@@ -49,7 +49,7 @@ class Decoder(Network, ABC):
         self.dropout = Dropout(settings.dropout)
         self.head = WordHead(settings.width, shapes.vocabulary)
         if settings.tie_embeddings:
-            self.head.weight = nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)  # type: ignore[assignment]
+            self.head.weight = nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)
 
     @abstractmethod
     def encode(self, features: Features) -> Any:
