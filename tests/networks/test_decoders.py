@@ -83,5 +83,5 @@ def test_it_learns_the_scenes(name, tiny):
     keys = {"decoder": name, "scene_count": 320, "batch_size": 16, "trainer.max_epochs": 14}
     keys |= {"decoder.dropout": 0.0, "optimiser.lr": 0.015, "trainer.check_val_every_n_epoch": 7}
     scores = train("pretrain-xe", tiny | keys)[0].result["val"]
-    assert scores["CIDEr"] > 1.5  # one caption for all images gets about 0.5
+    assert scores["CIDEr"] > 1.5
     assert scores["distinct"] > 0.3

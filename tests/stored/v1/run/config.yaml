@@ -27,6 +27,7 @@ size: tiny
 seed: 0
 runs_dir: runs
 batch_size: 8
+min_epoch_batches: 1
 workers: 0
 save_minutes: 10.0
 optimiser:
@@ -41,6 +42,7 @@ trainer:
 beam_size: 1
 max_length: null
 start_from: pretrain-xe
+start_decoder: null
 rewards:
   cider:
     use: null
