@@ -19,7 +19,7 @@ from torch import Tensor
 from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import Level
-from captionrl.files import value_digest, write_json
+from captionrl.files import naming_failures, value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
 
 RECORD = np.dtype([("digest", "S32"), ("start", "<i8"), ("count", "<i8")])  # start and count are in vectors
@@ -121,7 +121,7 @@ def _end(records: np.ndarray) -> int:
 
 
 def _write_at(path: Path, offset: int, array: np.ndarray) -> None:
-    with path.open("ab") as file:
+    with naming_failures(path), path.open("ab") as file:
         file.truncate(offset)  # what lies beyond was left by a writer that did not finish
         file.write(array.tobytes())
         file.flush()
