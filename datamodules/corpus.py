@@ -14,6 +14,7 @@ from torch import Tensor
 
 import captionrl.metrics.cider
 import captionrl.text
+from captionrl.decoding.decode import LENGTH_LIMIT
 from captionrl.files import atomic_write, file_digest, value_digest
 from captionrl.metrics.cider import IdfTable
 from captionrl.networks.reader import known_words
@@ -79,7 +80,7 @@ class Corpus:
 
         image = torch.arange(len(images)).repeat_interleave(counts)
         idf = IdfTable.from_references(tokens[trains.repeat_interleave(lengths)], lengths[trains], image[trains])
-        max_length = min(1024, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
+        max_length = min(LENGTH_LIMIT, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
         return cls(Vocabulary(words, by_character), tokens, lengths, counts, idf.to_tensors(), max_length, digest)
 
     def word_counts(self, images: Sequence[int]) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from filelock import FileLock, Timeout
 
 from captionrl.errors import UserError
-from captionrl.progress import notice
+from captionrl.progress import notice, readable_size
 
 
 @dataclass(frozen=True)
@@ -98,19 +98,16 @@ def _announce(name: str, folder: Path, missing: list[Archive]) -> None:
     if downloads:
         # Each archive is deleted once it is unpacked, so only one is on the disk at a time.
         _require_space(folder, sum(archive.unpacked_size for archive in missing) + max(downloads))
-        notice(f"Downloading {name}, about {_readable(sum(downloads))}, to {folder}.")
+        notice(f"Downloading {name}, about {readable_size(sum(downloads))}, to {folder}.")
 
 
 def _require_space(folder: Path, needed: int) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise UserError(
-            f"{folder} needs about {_readable(needed)}, but {_readable(free)} is free. Make room, or set cache_dir."
+            f"{folder} needs about {readable_size(needed)}, but {readable_size(free)} is free. "
+            "Make room, or set cache_dir."
         )
-
-
-def _readable(size: int) -> str:
-    return f"{size / 10**9:.1f} GB" if size >= 10**9 else f"{size / _MB:.1f} MB"
 
 
 def _install(archive: Archive, folder: Path, scratch: Path) -> None:

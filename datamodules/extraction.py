@@ -10,7 +10,7 @@ from torch import Tensor
 from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import levels_of_regions
-from captionrl.progress import notice, track
+from captionrl.progress import notice, readable_size, track
 from datamodules.records import ImageRecord
 from datamodules.store import VALUE, FeatureStore
 
@@ -80,12 +80,10 @@ def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int
     needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
     store.folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(store.folder).free
-    size = f"The features of {images:,} images take {_size(needed)} in {store.folder}"
+    size = f"The features of {images:,} images take {readable_size(needed)} in {store.folder}"
     if needed > free:
-        raise UserError(f"{size}, where {_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk.")
+        raise UserError(
+            f"{size}, where {readable_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk."
+        )
     if say:
         notice(f"{size}.")
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -12,7 +12,7 @@ from datamodules.corpus import Corpus
 from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES
 from datamodules.scenes import SCENES, write_scenes
-from datamodules.sources import existing_path, load_dataset
+from datamodules.sources import DEFAULT_CACHE_DIR, existing_path, load_dataset
 from datamodules.store import FeatureStore
 
 
@@ -26,7 +26,7 @@ class DataSettings:
     grid_size: int | None = None
     min_count: int | None = None  # 5, or less if that would leave many of the training words unknown
     scene_count: int = 1000
-    cache_dir: str = "~/.cache/captionrl"
+    cache_dir: str = DEFAULT_CACHE_DIR
 
     def __post_init__(self) -> None:
         require_range(self, "grid_size", "min_count", low=1)

@@ -14,6 +14,7 @@ from datamodules.locating import locate_features, locate_images, search_roots
 from datamodules.records import ALL, Dataset, ImageRecord
 from datamodules.splits import complete_splits
 
+DEFAULT_CACHE_DIR = "~/.cache/captionrl"
 MAX_MISSING_SHARE = 0.1  # of the training images; more is a wrong folder or half an unpacking, not a few dead links
 
 

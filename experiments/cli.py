@@ -74,9 +74,10 @@ def inspect(
     with _working():
         import yaml
 
+        from datamodules.sources import DEFAULT_CACHE_DIR
         from datamodules.summary import summarise
 
-        summary = summarise(annotations, Path("~/.cache/captionrl").expanduser())
+        summary = summarise(annotations, Path(DEFAULT_CACHE_DIR).expanduser())
     _show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
 
 

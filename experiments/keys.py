@@ -96,9 +96,8 @@ def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
         return UserError(f"'{key}'{where} belongs to the XE stage. Set it in the recipe that start_from names.")
     # A right name in the wrong place, such as `lr` or `max_steps`, is the commonest slip.
     nearest = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
-    nearest = (
-        nearest if "." not in key and nearest else difflib.get_close_matches(key, keys, n=1, cutoff=0.5) or nearest
-    )
+    if "." in key or not nearest:
+        nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0.5) or nearest
     advice = f"Did you mean '{nearest[0]}'?" if nearest else "docs/recipes.md lists the keys."
     return UserError(f"Unknown key '{key}'{where}. {advice}")
 

@@ -33,9 +33,10 @@ class Stage:
 def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
     """Checks every key and every named part, so that no mistake waits for a later stage."""
     target = Recipe.find(recipe)
-    planner = _Planner(target, overrides, [target])
-    if len(planner.stages) > 1:  # now that the earlier recipes are known, what they say about the data holds too
-        planner = _Planner(target, overrides, list(planner.stages))
+    planner = _Planner(target, overrides, _inherited([target], overrides))
+    # Now that the earlier recipes are known, what they say about the data holds too.
+    if (inherited := _inherited(list(planner.stages), overrides)) != planner.inherited:
+        planner = _Planner(target, overrides, inherited)
     stages = list(planner.stages.values())
     for key in overrides:
         if key not in planner.used:
@@ -49,9 +50,9 @@ def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
 
 
 class _Planner:
-    def __init__(self, target: Recipe, overrides: Mapping[str, Any], recipes: Sequence[Recipe]) -> None:
+    def __init__(self, target: Recipe, overrides: Mapping[str, Any], inherited: dict[str, Any]) -> None:
         self.target, self.overrides, self.used = target, dict(overrides), set[str]()
-        self.inherited = _shared(recipes, _size(_shared(recipes, None) | self.overrides))
+        self.inherited = inherited
         self.stages: dict[Recipe, Stage] = {}
         self.add(target)
 
@@ -103,6 +104,10 @@ class _Planner:
         section = key.partition(".")[0]
         last_only = key == POLICY or (section in ("ren", "sentence_policy") and config[section] is None)
         return recipe == self.target or not last_only
+
+
+def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _shared(recipes, _size(_shared(recipes, None) | dict(overrides)))
 
 
 def _shared(recipes: Sequence[Recipe], size: str | None) -> dict[str, Any]:

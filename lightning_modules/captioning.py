@@ -7,7 +7,7 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.metrics import Scores, score_captions
+from captionrl.metrics import DEFAULT_METRICS, Scores, score_captions
 from captionrl.networks.decoders import Decoder
 from datamodules.batch import Batch
 from lightning_modules.base import OptimiserSettings, StageModule
@@ -23,7 +23,7 @@ class CaptioningModule(StageModule):
     monitor = "CIDEr"
 
     def __init__(
-        self, model: Checkpoint, optimiser: OptimiserSettings, metrics: Sequence[str] = ("bleu", "rouge", "cider")
+        self, model: Checkpoint, optimiser: OptimiserSettings, metrics: Sequence[str] = DEFAULT_METRICS
     ) -> None:
         super().__init__(model, optimiser)
         assert model.decode is not None

@@ -17,6 +17,8 @@ from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import Rows, State
 from captionrl.settings import require_range
 
+LENGTH_LIMIT = 1024
+
 
 @dataclass
 class DecodeSettings:
@@ -27,7 +29,7 @@ class DecodeSettings:
 
     def __post_init__(self) -> None:
         require_range(self, "beam_size", low=1, high=100)
-        require_range(self, "max_length", low=1, high=1024)
+        require_range(self, "max_length", low=1, high=LENGTH_LIMIT)
         require_range(self, "beta", low=0, high=1)
         if self.sample and self.beam_size > 1:
             raise UserError("sample=true does not go with a beam. Set beam_size=1.")
