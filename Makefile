@@ -3,13 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf
+STUDY ?= rewards
 KEYS = $(if $(DATA),"data=$(DATA)") $(ARGS)
 
-.PHONY: help install test lint bench $(RECIPES)
+.PHONY: help install test lint bench ablate $(RECIPES)
 
 help:
 	@echo 'make RECIPE [DATA=...] [ARGS="key=value ..."]   train; with no DATA, on generated scenes'
 	@echo '  recipes: $(RECIPES)'
+	@echo 'make ablate [STUDY=...] [DATA=...] [ARGS=...]   compare rows over several seeds'
 	@echo 'make test      run the tests'
 	@echo 'make lint      ruff, mypy and import-linter'
 	@echo 'make bench     time preparation and start-up on generated data of the size of COCO'
@@ -24,6 +26,9 @@ $(READY): pyproject.toml
 
 $(RECIPES): $(READY)
 	$(BIN)/captionrl train $@ $(KEYS)
+
+ablate: $(READY)
+	$(BIN)/captionrl ablate $(STUDY) $(KEYS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/coco_scale.py $(ARGS)

@@ -1,6 +1,5 @@
 """Any timm model as a source of pooled features and grids."""
 
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -8,10 +7,8 @@ import torch
 from timm.data.config import resolve_model_data_config
 from torch import Tensor, nn
 
+from captionrl.encoders.encoder import HUB, RANDOM_WEIGHTS
 from captionrl.errors import UserError, unknown
-
-RANDOM_WEIGHTS = "random"
-LAST_TWO_STAGES = [-2, -1]
 
 
 class TimmBackbone(nn.Module):
@@ -24,21 +21,33 @@ class TimmBackbone(nn.Module):
             model = _create(name, weights, num_classes=0, img_size=self.image_size)
         self.has_head = hasattr(model, "forward_intermediates")
         self.model = model if self.has_head else _create(name, weights, features_only=True)
+        self.depths = _depths(model) if self.has_head else {}
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Pooled (B, D), and the last two stages as (B, D, H, W), last first."""
+        """Pooled (B, D), and two depths as (B, D, H, W), the deeper first."""
         if self.has_head:
-            final, (fine, grid) = self.model.forward_intermediates(pixels, indices=LAST_TWO_STAGES)
+            final, (fine, grid) = self.model.forward_intermediates(pixels, **self.depths)
             return self.model.forward_head(final, pre_logits=True), grid, fine
         *_, fine, grid = self.model(pixels)
         return grid.mean((2, 3)), grid, fine
 
 
+def _depths(model: Any) -> dict[str, Any]:
+    """The last two stages. A plain transformer has blocks instead, and its last two are nearly alike."""
+    blocks = [stage["reduction"] for stage in model.feature_info]
+    if len(set(blocks)) > 1:
+        return {"indices": [-2, -1]}
+    return {"indices": [2 * len(blocks) // 3 - 1, -1], "norm": True}  # unnormalised, a few tokens dwarf the rest
+
+
 def _create(name: str, weights: str | None, **options: Any) -> Any:
     if ":" not in name and not timm.is_model(name):
         raise unknown("encoder", name, timm.list_models() + timm.list_pretrained())
-    if weights not in (None, RANDOM_WEIGHTS):
-        options["pretrained_cfg_overlay"] = {"file": str(Path(weights))}
+    if weights and weights.startswith(HUB):
+        repository, _, file = weights.removeprefix(HUB).rpartition("/")
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": repository, "hf_hub_filename": file}
+    elif weights not in (None, RANDOM_WEIGHTS):
+        options["pretrained_cfg_overlay"] = {"file": weights}
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # random weights must be the same when the model captions later

@@ -19,6 +19,8 @@ from captionrl.images import load_image
 
 PATCHES = "patches"  # built in, with no weights
 READY = "ready"  # the data came as features, so no encoder is known
+RANDOM_WEIGHTS = "random"
+HUB = "hf-hub:"  # followed by OWNER/REPOSITORY/FILE
 
 ImageSource = Path | Image.Image
 
@@ -28,7 +30,7 @@ class EncoderSpec:
     """All that decides an image's features. `Encoder` fills in what is None from the backbone."""
 
     name: str
-    weights: str | None = None  # None for the published ones, "random", or a file
+    weights: str | None = None  # None for the published ones, "random", a file, or a file on the hub
     weights_digest: str | None = None
     image_size: int | None = None  # the whole image is resized to this square
     grid_size: int | None = None  # larger grids are averaged down to this side
@@ -48,7 +50,7 @@ class EncoderSpec:
         return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
 
     def with_weights(self, weights: str | None) -> "EncoderSpec":
-        if weights in (None, "random"):
+        if weights is None or weights == RANDOM_WEIGHTS or weights.startswith(HUB):
             return replace(self, weights=weights, weights_digest=None)
         path = Path(weights).expanduser().resolve()
         if not path.is_file():
