@@ -55,16 +55,23 @@ class Builder:
             raise UserError(f"No word occurs {config.min_count or 1} times in the training captions. Lower min_count.")
         if isinstance(config, RlConfig):
             return self._rl(config)
-        datamodule = self.datamodule(levels_needed(self.stage))
         if isinstance(config, XeConfig):
-            decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
-            decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
-            decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
-            model = self._model({"decoder": decoder}, decode)
-            return XeModule(model, config.optimiser, config.label_smoothing), datamodule
+            return self._xe(config)
         assert isinstance(config, EmbeddingConfig)
+        datamodule = self.datamodule(levels_needed(self.stage))
         model = self._model({config.network: _new(JUDGES[config.network], config.reader, datamodule)})
         return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
+
+    def _xe(self, config: XeConfig) -> tuple[XeModule, CaptionDataModule]:
+        if config.start_from:
+            decoder = self.input(POLICY).require("decoder", config.start_from)
+            datamodule = self.datamodule(decoder.levels)
+        else:
+            datamodule = self.datamodule(levels_needed(self.stage))
+            decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
+            decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
+        decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
+        return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config.label_smoothing), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
         start = self.input(POLICY)

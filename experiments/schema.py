@@ -50,6 +50,7 @@ class CaptionerConfig(StageConfig):
 class XeConfig(CaptionerConfig):
     decoder: DecoderSettings = field(default_factory=DecoderSettings)
     label_smoothing: float = 0.0
+    start_from: str | None = None  # a recipe, a finished stage's folder or a checkpoint, whose decoder trains on
 
     def __post_init__(self) -> None:
         CaptionerConfig.__post_init__(self)
