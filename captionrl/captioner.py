@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, overload
@@ -12,13 +12,14 @@ from PIL import Image
 from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.decoding import DecodeSettings, decode
-from captionrl.encoders import READY, Encoder
-from captionrl.errors import UserError, unknown
+from captionrl.decoding import Ensemble, decode_candidates
+from captionrl.encoders import READY, Encoder, EncoderSpec
+from captionrl.errors import UserError
 from captionrl.features import Features, Level
 from captionrl.networks.decoders import DECODERS, Decoder
 from captionrl.networks.rows import Packed
 
+Run = str | os.PathLike[str]
 Source = str | os.PathLike[str] | Image.Image
 IMAGES_PER_DECODE = 64
 
@@ -47,14 +48,19 @@ class Captioner:
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: Run,
         device: str | torch.device | None = None,
         decoder: str | None = None,
         encoder_weights: str | None = None,
+        ensemble: Run | Iterable[Run] = (),
         **decoding: Any,
     ) -> "Captioner":
-        """From a stage's folder or a checkpoint. `decoding` changes any of the model's `DecodeSettings`."""
-        checkpoint = load_for_decoding(Path(path), decoder, encoder_weights, decoding)
+        """From a stage's folder or a checkpoint. `decoding` changes any of the model's `DecodeSettings`.
+
+        `ensemble` names more models, whose probabilities are averaged with this one's.
+        """
+        others = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
+        checkpoint = load_for_decoding(Path(path), decoder, encoder_weights, decoding, list(map(Path, others)))
         if checkpoint.encoder.name == READY:
             raise UserError(
                 f"{path} was trained on ready features, so it cannot read images. Use `captionrl evaluate`."
@@ -80,11 +86,23 @@ class Captioner:
 
     def caption_each(self, images: Sequence[Source]) -> Iterator[str | UserError]:
         """Each image's caption in order, or the error that reading it gave."""
+        return (item if isinstance(item, UserError) else item[0] for item in self.candidates_each(images))
+
+    def candidates(self, image: Source) -> list[str]:
+        """The different captions that diverse beams and minimum risk chose from, best first."""
+        (captions,) = self.candidates_each([image])
+        if isinstance(captions, UserError):
+            raise captions
+        return captions
+
+    def candidates_each(self, images: Sequence[Source]) -> Iterator[list[str] | UserError]:
+        """Each image's candidates in order, or the error that reading it gave."""
         encoded = self._encode(images)
         while batch := list(islice(encoded, IMAGES_PER_DECODE)):
             readable = [levels for levels in batch if isinstance(levels, dict)]
             tokens = iter(self._decode(_stack(readable)).tolist() if readable else [])
-            yield from (self.vocabulary.text(next(tokens)) if isinstance(item, dict) else item for item in batch)
+            for item in batch:
+                yield list(dict.fromkeys(map(self.vocabulary.text, next(tokens)))) if isinstance(item, dict) else item
 
     @torch.no_grad()
     def explain(self, image: Source) -> Explanation:
@@ -93,7 +111,7 @@ class Captioner:
         if isinstance(levels, UserError):
             raise levels
         features = _stack([levels])
-        decoded = self._decode(features)
+        decoded = self._decode(features)[:, 0]
         tokens = decoded[:, : int(decoded.count_nonzero())]
         steps = [step.attention or {} for step in self.decoder.follow(features, tokens[None], Packed(tokens))]
         attention = {level: torch.cat([step[level] for step in steps]).cpu() for level in steps[0]}
@@ -104,23 +122,23 @@ class Captioner:
     def _encode(self, images: Sequence[Source]) -> Iterator[dict[str, Tensor] | UserError]:
         return self.encoder.encode([image if isinstance(image, Image.Image) else Path(image) for image in images])
 
-    def _decode(self, features: Features) -> Tensor:
-        return decode(self.decoder, features, self.settings, self.networks.get("sentence_policy"))
+    def _decode(self, features: Features) -> Tensor:  # (B, K, T)
+        return decode_candidates(self.decoder, features, self.settings, self.networks.get("sentence_policy"))
 
 
 def load_for_decoding(
-    run: Path, decoder: str | None, encoder_weights: str | None, changes: dict[str, Any]
+    run: Path, decoder: str | None, encoder_weights: str | None, changes: dict[str, Any], ensemble: Sequence[Path] = ()
 ) -> Checkpoint:
     """A captioning checkpoint, with the user's changes to how it decodes and to where its encoder's weights are."""
     checkpoint = Checkpoint.load(run, decoder)
-    trained = checkpoint.require("decoder", run).settings.use
-    if decoder not in (None, trained) and trained in DECODERS:
+    members = [checkpoint.require("decoder", run), *(_member(other, decoder, checkpoint, run) for other in ensemble)]
+    trained = members[0].settings.use
+    if decoder not in (None, trained) and all(member.settings.use in DECODERS for member in members):
         raise UserError(f"{run} was trained with decoder={trained}. Another decoder needs training of its own.")
+    if ensemble:
+        checkpoint.networks["decoder"] = Ensemble(members)
     assert checkpoint.decode is not None
-    known = [setting.name for setting in fields(DecodeSettings)]
-    for name in changes.keys() - known:
-        raise unknown("decoding setting", name, known)
-    checkpoint.decode = replace(checkpoint.decode, **changes)
+    checkpoint.decode = checkpoint.decode.changed(changes)
     if checkpoint.decode.beta < 1 and "sentence_policy" not in checkpoint.networks:
         raise UserError(f"{run} has no sentence policy, so it cannot look ahead. Leave beta at 1.")
     if checkpoint.encoder.weights or encoder_weights:
@@ -129,6 +147,31 @@ def load_for_decoding(
             raise UserError(f"{encoder.weights} is not the file of encoder weights that this model was trained with.")
         checkpoint.encoder = encoder
     return checkpoint
+
+
+def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) -> Decoder:
+    """Another decoder for an ensemble. It must speak the first one's words, about the same features."""
+    model = Checkpoint.load(run, decoder)
+    member: Decoder = model.require("decoder", run)
+    if model.vocabulary != first.vocabulary:
+        raise UserError(
+            f"{run} has another vocabulary than {first_run}. "
+            "An ensemble's models must be trained on the same captions, with the same min_count."
+        )
+    widths = first.networks["decoder"].shapes.features
+    same_widths = all(widths.get(level, width) == width for level, width in member.shapes.features.items())
+    if not (model.encoder.fits(first.encoder) and same_widths):
+        raise UserError(
+            f"{run} was trained on other features ({_described(model.encoder)}) than {first_run} "
+            f"({_described(first.encoder)}). An ensemble's models must share their encoder."
+        )
+    return member
+
+
+def _described(spec: EncoderSpec) -> str:
+    keys = {"encoder": spec.name, "encoder_weights": spec.weights}
+    sizes = {"image_size": spec.image_size, "grid_size": spec.grid_size}
+    return " ".join(f"{key}={value}" for key, value in (keys | sizes).items() if value)
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import captionrl.metrics.cider
 import captionrl.text
-from captionrl.decoding.decode import LENGTH_LIMIT
+from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.files import atomic_write, file_digest, value_digest
 from captionrl.metrics.cider import IdfTable
 from captionrl.networks.reader import known_words

@@ -9,7 +9,7 @@ from captionrl.captioner import load_for_decoding
 from captionrl.checkpoint import MODEL_FILE, Checkpoint, checkpoint_path
 from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
-from captionrl.files import value_digest, write_json
+from captionrl.files import file_digest, value_digest, write_json
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.scores import parse_metrics
 from captionrl.progress import notice
@@ -48,7 +48,7 @@ class EvaluateKeys(ModelKeys):
 
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
-    model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding())
+    model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
     module = CaptioningModule(model, OptimiserSettings(), parse_metrics(keys.metrics))
     trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
 
@@ -98,6 +98,8 @@ def _results_path(run: Path, keys: EvaluateKeys) -> Path:
     """The name that the test server asks for. Other settings get another name, so no result overwrites another."""
     checkpoint = checkpoint_path(run)
     changes = keys.decoding() | {name: value for name in ("data", "features", "seed") if (value := getattr(keys, name))}
+    if keys.other_runs():
+        changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
     name = "captionrl" if checkpoint.name == MODEL_FILE else checkpoint.stem
     suffix = f"-{value_digest(changes)[:6]}" if changes else ""
     return checkpoint.with_name(f"captions_{keys.split}_{name}{suffix}_results.json")

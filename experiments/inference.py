@@ -20,13 +20,23 @@ class ModelKeys:
     beta: float | None = None
     sample: bool | None = None
     max_length: int | None = None
+    length_penalty: float | None = None
+    beam_groups: int | None = None
+    diversity: float | None = None
+    risk_samples: int | None = None
+    risk_seed: int | None = None
+    temperature: float | None = None
     seed: int = 0  # for sample=true
+    ensemble: str | None = None  # more runs, joined by commas
     decoder: str | None = None  # file.py:Class, for a model with a decoder of your own
     encoder_weights: str | None = None  # where that file lies now
 
     def decoding(self) -> dict[str, Any]:
         names = (field.name for field in fields(DecodeSettings))
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def other_runs(self) -> list[Path]:
+        return [Path(run.strip()).expanduser() for run in (self.ensemble or "").split(",") if run.strip()]
 
 
 @dataclass
@@ -37,4 +47,4 @@ class CaptionKeys(ModelKeys):
 def load_captioner(run: Path, overrides: Mapping[str, Any]) -> Captioner:
     keys: CaptionKeys = apply(CaptionKeys, overrides)
     torch.manual_seed(keys.seed)
-    return Captioner.load(run, keys.device, keys.decoder, keys.encoder_weights, **keys.decoding())
+    return Captioner.load(run, keys.device, keys.decoder, keys.encoder_weights, keys.other_runs(), **keys.decoding())

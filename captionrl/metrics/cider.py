@@ -1,7 +1,7 @@
 """CIDEr-D on token ids, for both the RL reward and the reported score."""
 
 from collections.abc import Mapping
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,11 @@ from captionrl.text.special import PAD
 
 LENGTH_SIGMA = 6.0
 _LAST_KEY = torch.iinfo(torch.int64).max
+
+
+class NgramWeights(Protocol):
+    def weights(self, words: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight of the n-gram that starts at each position of `words` (T, ...), as (4, T, ...)."""
 
 
 class IdfTable(nn.Module):
@@ -99,7 +104,7 @@ def cider_d(
     candidates: Tensor,
     image: Tensor,
     references: Tensor,
-    table: IdfTable,
+    table: NgramWeights,
     *,
     present: Tensor | None = None,
     dtype: torch.dtype = torch.float32,

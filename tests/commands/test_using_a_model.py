@@ -16,13 +16,15 @@ from captionrl.pictures import explanation_figure
 from datamodules.scenes import write_scenes
 from experiments.runner import train
 
+EVERY_METHOD = {"beam_size": 4, "beam_groups": 2, "length_penalty": 0.7, "risk_samples": 8, "temperature": 0.8}
+
 
 @pytest.fixture(scope="module")
 def scenes():
     return write_scenes(Path("~/.cache/captionrl").expanduser(), 64)
 
 
-@pytest.mark.parametrize("keys", [{}, {"beam_size": 3}, {"beta": 1}])
+@pytest.mark.parametrize("keys", [{}, {"beam_size": 3}, {"beta": 1}, EVERY_METHOD])
 def test_a_file_gets_the_caption_that_its_stored_features_get(command, mlpr_run, scenes, tmp_path, keys):
     assert command("evaluate", mlpr_run, output=tmp_path / "results.json", **keys).status == 0
     stored = {row["image_id"]: row["caption"] for row in json.loads((tmp_path / "results.json").read_text())}
@@ -81,6 +83,43 @@ def test_captioner_takes_paths_and_pictures_from_a_copied_checkpoint(mlpr_run, s
     assert all(captions) and captioner.caption([]) == []
     with pytest.raises(UserError, match="Did you mean 'beam_size'"):
         Captioner.load(mlpr_run, beamsize=3)
+
+
+def test_captioner_gives_the_diverse_captions_best_first(mlpr_run, scenes):
+    captioner, image = Captioner.load(mlpr_run, beam_size=3, beam_groups=3, diversity=20), scenes / "images/00001.png"
+    captions = captioner.candidates(image)
+    assert len(set(captions)) == 3 and captions[0] == captioner.caption(image)
+    assert Captioner.load(mlpr_run).candidates(image) == [Captioner.load(mlpr_run).caption(image)]
+
+
+def test_an_ensemble_of_different_decoders_works_in_every_command(command, mlpr_run, haf_run, scenes, tmp_path):
+    run = Path(shutil.copy(haf_run / "model.ckpt", tmp_path))
+    for keys in ({}, {"ensemble": run}, {"ensemble": f"{mlpr_run},{mlpr_run}"}):
+        assert command("evaluate", run, **keys).status == 0
+    alone, doubled, mixed = (
+        {row["image_id"]: row["caption"] for row in json.loads(path.read_text())}
+        for path in sorted(tmp_path.glob("captions_*.json"), key=lambda path: path.stat().st_mtime_ns)
+    )
+    assert alone == doubled != mixed
+    paths = [scenes / name for name in mixed]
+    rows = command("caption", run, *paths, "--json", ensemble=f"{mlpr_run},{mlpr_run}").json
+    captioner = Captioner.load(mlpr_run, ensemble=[run, mlpr_run], beta=1)
+    assert [row["caption"] for row in rows] == list(mixed.values()) == captioner.caption(paths)
+    assert set(Captioner.load(mlpr_run, ensemble=run, **EVERY_METHOD).explain(paths[0]).attention) == {"grid", "fine"}
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        ("vocabulary", lambda stored: {"words": stored["words"][::-1]}, "has another vocabulary"),
+        ("encoder", lambda _: {"name": "resnet18"}, "other features (encoder=resnet18"),
+        ("encoder", lambda _: {"image_size": 96}, "image_size=96"),
+    ],
+)
+def test_an_ensemble_refuses_models_that_do_not_fit(command, mlpr_run, tmp_path, part, change, message):
+    stored = torch.load(mlpr_run / "model.ckpt", weights_only=True)
+    torch.save(stored | {part: stored[part] | change(stored[part])}, tmp_path / "other.ckpt")
+    assert message in command("evaluate", mlpr_run, ensemble=tmp_path / "other.ckpt").err
 
 
 def test_captioner_imports_none_of_the_training_code():

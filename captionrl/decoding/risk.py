@@ -1,0 +1,99 @@
+"""Minimum-risk selection: the model's own samples stand in for the references that a caption will be scored against."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captionrl.decoding.unroll import unroll
+from captionrl.features import Features, Level, device_of, image_count
+from captionrl.metrics.cider import cider_d
+from captionrl.metrics.ngrams import MAX_ORDER
+from captionrl.networks.decoders import Decoder
+from captionrl.networks.rows import Rows, State, select
+from captionrl.text.special import PAD, SPECIAL_TOKENS
+
+SAMPLES_AT_ONCE = 1024
+WORD_PAIRS_AT_ONCE = 4_000_000
+
+
+def fixed_samples(
+    decoder: Decoder, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+) -> Tensor:
+    """(B, S, max_length) samples that follow from the image and the seed, whatever else is in the batch."""
+    images, at_once = image_count(features), max(1, SAMPLES_AT_ONCE // per_image)
+    samples = torch.full((images, per_image, max_length), PAD, device=device_of(features))
+    for start in range(0, images, at_once):
+        some = slice(start, start + at_once)
+        part = {
+            name: Level(vectors[some], mask if mask is None else mask[some])
+            for name, (vectors, mask) in features.items()
+        }
+        tokens = _race(decoder, part, per_image, max_length, temperature, seed)
+        samples[some, :, : tokens.shape[1]] = tokens.unflatten(0, (-1, per_image))
+    return samples
+
+
+def _race(
+    decoder: Decoder, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+) -> Tensor:
+    """Gumbel-max sampling, with the same noise for every image. Samples with the same prefix share a decoder row.
+
+    An inverse CDF has a boundary for every word, and the rounding of another batch size would push draws across them.
+    """
+    generator, vocabulary = torch.Generator().manual_seed(seed), decoder.shapes.vocabulary
+    memory, device = decoder.encode(features), device_of(features)
+    images = Rows.at(torch.arange(image_count(features), device=device) * per_image, per_image)
+    prefix_state = decoder.start(memory, images)
+
+    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+        nonlocal prefix_state
+        keys, prefix = (state[0] * vocabulary + words).unique(return_inverse=True)
+        slots = torch.empty_like(keys).scatter_reduce_(0, prefix, rows.slot, "amin", include_self=False)
+        parents = select(prefix_state, keys // vocabulary)
+        step = decoder.step(memory, Rows.at(slots, per_image), keys % vocabulary, parents)
+        prefix_state = step.state
+        noise = torch.rand(per_image, vocabulary, generator=generator).to(device).log_().neg_().log_()
+        logits = decoder.head.logits(step.output).index_select(0, prefix)
+        return logits.sub_(noise.index_select(0, rows.slot % per_image), alpha=temperature).max(1).indices, (prefix,)
+
+    rows = Rows.every(len(images), per_image, device)
+    return unroll(next_words, rows, (rows.image,), max_length)
+
+
+@dataclass(frozen=True)
+class RankIdf:
+    """IDF from token ids alone, so that a checkpoint needs no table.
+
+    A vocabulary is sorted by frequency, so by Zipf's law a word's IDF is about the log of its rank. An n-gram's is the
+    sum over its words, up to that of the rarest word.
+    """
+
+    vocabulary: int
+
+    def weights(self, words: Tensor, dtype: torch.dtype) -> Tensor:
+        rarity = (words - len(SPECIAL_TOKENS) + 1).clamp_min(1).to(dtype).log()
+        following = rarity.new_zeros(MAX_ORDER, *words.shape)
+        for shift in range(MAX_ORDER):
+            following[shift, : len(words) - shift] = rarity[shift:]
+        return following.cumsum(0).clamp_max_(math.log(self.vocabulary))
+
+
+def by_risk(searched: Tensor, samples: Tensor, vocabulary: int) -> Tensor:
+    """(B, K + S, T): the (B, K, T) searched captions and the (B, S, T) samples, best first. Ties go to the searched."""
+    candidates, idf = torch.cat([searched, samples], 1), RankIdf(vocabulary)
+    gains = torch.stack([expected_cider(image, samples.shape[1], idf) for image in candidates])
+    return candidates.take_along_dim(gains.argsort(dim=1, descending=True, stable=True)[..., None], 1)
+
+
+def expected_cider(candidates: Tensor, samples: int, idf: RankIdf) -> Tensor:
+    """(K,), the mean CIDEr-D of one image's (K, T) candidates against the other samples, which are the last ones."""
+    candidates = candidates[:, : int(candidates.count_nonzero(1).max())]
+    references = candidates[-samples:]
+    distinct, place = candidates.unique(dim=0, return_inverse=True)
+    parts = distinct.split(max(1, WORD_PAIRS_AT_ONCE // (samples * candidates.shape[1] ** 2)))
+    means = torch.cat([cider_d(part, part.new_zeros(len(part)), references[None], idf) for part in parts])[place]
+    own = cider_d(references, torch.arange(samples, device=candidates.device), references[:, None], idf)
+    means[-samples:] = (means[-samples:] * samples - own) / (samples - 1)
+    return means
