@@ -53,6 +53,28 @@ def train(
 
 
 @app.command()
+def ablate(
+    study: Annotated[str, typer.Argument(help="A name (rewards, baselines, mlpr or haf) or a YAML file.")],
+    keys: Keys = None,
+    plan_only: Annotated[bool, typer.Option("--plan", help="Print the plan, and train nothing.")] = False,
+) -> None:
+    """Train a study's rows over several seeds, and say which of them really differ from their controls.
+
+    Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
+    """
+    with _working():
+        from experiments.ablation.command import describe_plan, prepare_study, train_study
+        from experiments.keys import parse_arguments
+
+        design, slots = prepare_study(study, parse_arguments(keys or ()))
+    if plan_only:
+        return _show(describe_plan(design, slots))
+    with _working():
+        notice(describe_plan(design, slots))
+        train_study(design, slots)
+
+
+@app.command()
 def prepare(keys: Keys = None) -> None:
     """Download and check the data, and extract the features that recipe=NAME needs (rl-mlpr by default)."""
     with _working():

@@ -81,6 +81,27 @@ class StageFolder:
     def curves(self) -> Path:
         return self.path / "curves.jsonl"
 
+    def read_curves(self) -> list[dict[str, float]]:
+        """The rows so far. The last line of a running or killed stage may be only half there."""
+        rows = []
+        with suppress(FileNotFoundError, ValueError):
+            for line in self.curves.read_bytes().splitlines():
+                rows.append(json.loads(line))
+        return rows
+
+    def captions(self, split: str) -> Path:
+        """Where `evaluate` puts them, when it decodes as the model was trained to."""
+        return self.path / f"captions_{split}_captionrl_results.json"
+
+    def has_captions(self, split: str) -> bool:
+        """Those that are older than the model came from an earlier epoch, while the stage was still training."""
+        captions = self.captions(split)
+        return captions.exists() and captions.stat().st_mtime >= self.model.stat().st_mtime
+
+    def origin(self) -> dict[str, Any] | None:
+        """What `begin` recorded."""
+        return self._read("run.json")
+
     def result(self) -> dict[str, Any] | None:
         """What `finish` recorded, or None for a stage that has not finished."""
         result = self._read("result.json")
@@ -88,7 +109,7 @@ class StageFolder:
 
     def begin(self, config: Mapping[str, Any], origin: Mapping[str, Any], start: Mapping[str, Any]) -> str:
         """Record one more start, under the stage's lock. Returns the run's id, which lasts over resumes."""
-        earlier = self._read("run.json")
+        earlier = self.origin()
         (self.path / "result.json").unlink(missing_ok=True)  # its model is gone, and it must not vouch for the next
         remove_partial_files(self.path)
         run: dict[str, Any] = {"id": secrets.token_hex(6), **origin, "seed": config["seed"], "starts": []}

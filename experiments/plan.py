@@ -1,7 +1,8 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightning_modules.baselines import find_baseline
 from rewards.registry import find_reward
 
 POLICY = "start_from"  # an RL stage's other inputs are its rewards' networks, as "rewards.NAME"
+PARTS = ("ren", "sentence_policy")  # of an RL stage, which are off until a key of theirs is set
 SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
 
 
@@ -29,14 +31,38 @@ class Stage:
     config: StageConfig
     inputs: dict[str, "Stage | Path"] = field(default_factory=dict)  # a Path is a checkpoint that the user named
 
+    def lineage(self) -> list["Stage"]:
+        """The stages that train this one's captioner, ending with itself."""
+        start = self.inputs.get(POLICY)
+        return [*start.lineage(), self] if isinstance(start, Stage) else [self]
 
-def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
+
+@dataclass
+class StudyKeys:
+    """What a study adds to a recipe, beside the keys that `train` would take."""
+
+    last: Mapping[str, Any] = field(default_factory=dict)  # a row's keys for its last stage alone
+    layers: Sequence[Mapping[str, Any]] = ()  # for all rows; a later one wins, and a row's own keys win over all
+    used: set[str] = field(default_factory=set)  # those of the layers' keys that a stage has taken
+
+    def merged(self) -> dict[str, Any]:
+        return {key: value for layer in self.layers for key, value in layer.items()}
+
+    def for_stage(self, recipe: Recipe) -> Iterator[tuple[str, str, Any]]:
+        """Each key as written, without its prefix, and its value. A recipe's name stands for all that extend it."""
+        prefixes = ["", *(f"{path.stem}." for path, _ in recipe.layers())]
+        for layer, prefix in product(self.layers, prefixes):
+            yield from ((key, key.removeprefix(prefix), layer[key]) for key in layer if key.startswith(prefix))
+
+
+def plan(recipe: str | Recipe, overrides: Mapping[str, Any], study: StudyKeys | None = None) -> list[Stage]:
     """Checks every key and every named part, so that no mistake waits for a later stage."""
-    target = Recipe.find(recipe)
-    planner = _Planner(target, overrides, _inherited([target], overrides))
+    target, study = Recipe.find(recipe) if isinstance(recipe, str) else recipe, study or StudyKeys()
+    given = study.merged() | dict(overrides)
+    planner = _Planner(target, overrides, study, _inherited([target], given))
     # Now that the earlier recipes are known, what they say about the data holds too.
-    if (inherited := _inherited(list(planner.stages), overrides)) != planner.inherited:
-        planner = _Planner(target, overrides, inherited)
+    if (inherited := _inherited(list(planner.stages), given)) != planner.inherited:
+        planner = _Planner(target, overrides, study, inherited)
     stages = list(planner.stages.values())
     for key in overrides:
         if key not in planner.used:
@@ -50,9 +76,11 @@ def plan(recipe: str, overrides: Mapping[str, Any]) -> list[Stage]:
 
 
 class _Planner:
-    def __init__(self, target: Recipe, overrides: Mapping[str, Any], inherited: dict[str, Any]) -> None:
+    def __init__(
+        self, target: Recipe, overrides: Mapping[str, Any], study: StudyKeys, inherited: dict[str, Any]
+    ) -> None:
         self.target, self.overrides, self.used = target, dict(overrides), set[str]()
-        self.inherited = inherited
+        self.study, self.inherited = study, inherited
         self.stages: dict[Recipe, Stage] = {}
         self.add(target)
 
@@ -74,22 +102,23 @@ class _Planner:
     def configure(self, recipe: Recipe) -> StageConfig:
         prefix = f"{recipe.name}."
         own = {key.removeprefix(prefix): value for key, value in self.overrides.items() if key.startswith(prefix)}
-        given = self.inherited | self.overrides | own
-        size = _size(given)
+        last = dict(self.study.last) if recipe == self.target else {}
+        for_all_rows = {key: value for _, key, value in self.study.for_stage(recipe)}
+        given = self.inherited | for_all_rows | self.overrides | own | last
+        size = size_of(given)
         config = recipe.config(size)
         config.size = size
         if given.get("data", SCENES) == SCENES and "encoder" not in given:
             config.merge_with({"encoder": PATCHES, "image_size": None, "grid_size": None})
         for key, value in self.inherited.items():
             assign(config, key, value)
-        for key, value in self.overrides.items():
-            if self.applies(key, config, recipe):
-                assign(config, key, value)
-                self.used.add(key)
-        for key, value in own.items():
-            if type_of(OmegaConf.get_type(config), key) is not None:
-                assign(config, key, value)
-                self.used.add(prefix + key)
+        self.assign_own_keys(config, recipe, own, last)
+        if self.study.layers:  # they need to know which parts the row has switched on, and yet they yield to it
+            for written, key, value in self.study.for_stage(recipe):
+                if self.applies(key, config, recipe) and not _switches_on(key, config):
+                    assign(config, key, value)
+                    self.study.used.add(written)
+            self.assign_own_keys(config, recipe, own, last)
         steps = config.trainer.get("max_steps")
         if isinstance(steps, int) and steps >= 0 and "trainer.max_epochs" not in recipe.written(size) | given:
             config.trainer.max_epochs = -1  # as in Lightning, where steps alone set no limit on epochs
@@ -97,17 +126,37 @@ class _Planner:
         assert isinstance(resolved, StageConfig)
         return resolved
 
+    def assign_own_keys(self, config: DictConfig, recipe: Recipe, own: dict[str, Any], last: dict[str, Any]) -> None:
+        for key, value in self.overrides.items():
+            if self.applies(key, config, recipe):
+                assign(config, key, value)
+                self.used.add(key)
+        for key, value in own.items():
+            if type_of(OmegaConf.get_type(config), key) is not None:
+                assign(config, key, value)
+                self.used.add(f"{recipe.name}.{key}")
+        for key, value in last.items():
+            assign(config, key, value)
+
     def applies(self, key: str, config: DictConfig, recipe: Recipe) -> bool:
         """A key of a part that is off, such as `ren.gamma`, switches it on in the last stage only."""
         if type_of(OmegaConf.get_type(config), key) is None:
             return False
         section = key.partition(".")[0]
-        last_only = key == POLICY or (section in ("ren", "sentence_policy") and config[section] is None)
+        last_only = key == POLICY or (section in PARTS and config[section] is None)
         return recipe == self.target or not last_only
 
 
+def _switches_on(key: str, config: DictConfig) -> bool:
+    """A key for all rows must not give a control the very part or reward that it is there to lack."""
+    section, _, rest = key.partition(".")
+    if section == "rewards":
+        return config.rewards.get(rest.partition(".")[0]) is None
+    return section in PARTS and config[section] is None
+
+
 def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return _shared(recipes, _size(_shared(recipes, None) | dict(overrides)))
+    return _shared(recipes, size_of(_shared(recipes, None) | dict(overrides)))
 
 
 def _shared(recipes: Sequence[Recipe], size: str | None) -> dict[str, Any]:
@@ -115,7 +164,7 @@ def _shared(recipes: Sequence[Recipe], size: str | None) -> dict[str, Any]:
     return {key: value for recipe in recipes for key, value in recipe.written(size).items() if key in SHARED_KEYS}
 
 
-def _size(given: Mapping[str, Any]) -> str:
+def size_of(given: Mapping[str, Any]) -> str:
     size = str(given.get("size", "small" if given.get("data", SCENES) == SCENES else "paper"))
     if size not in SIZES:
         raise unknown("size", size, SIZES)
@@ -125,6 +174,7 @@ def _size(given: Mapping[str, Any]) -> str:
 def _inputs(config: StageConfig) -> dict[str, str]:
     if isinstance(config, XeConfig):
         find_decoder(config.decoder.use)
+        return {POLICY: config.start_from} if config.start_from else {}
     if not isinstance(config, RlConfig):
         return {}
     find_baseline(config.baseline)

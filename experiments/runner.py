@@ -1,6 +1,6 @@
 """Runs the stages that a recipe lacks, and reuses those that are finished."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -33,6 +33,29 @@ def train(recipe: str, overrides: Mapping[str, Any]) -> list[Outcome]:
     return Runner(plan(recipe, overrides)).run()
 
 
+class DataSets:
+    """Reads each data set once, for all the stages that use it."""
+
+    def __init__(self, say: Callable[[str], None] = notice) -> None:
+        self.say = say
+        self._read: dict[str, PreparedData] = {}
+
+    def of(self, stage: Stage) -> PreparedData:
+        settings = {field.name: getattr(stage.config, field.name) for field in fields(DataSettings)}
+        if (key := value_digest(settings)) not in self._read:
+            self._read[key] = PreparedData(DataSettings(**settings))
+            for line in self._read[key].notices:
+                self.say(line)
+        return self._read[key]
+
+
+def keys_of_inputs(stage: Stage, key_of: Callable[[Stage], str]) -> dict[str, str]:
+    return {
+        role: file_digest(source) if isinstance(source, Path) else key_of(source)
+        for role, source in stage.inputs.items()
+    }
+
+
 class Runner:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = stages
@@ -42,7 +65,7 @@ class Runner:
         self.fabric = launch(self.hardware)
         self.levels = [level for stage in stages for level in levels_needed(stage)]
         self.outcomes: dict[Stage, Outcome] = {}
-        self._data: dict[str, PreparedData] = {}
+        self.data = DataSets(self.say).of
 
     def run(self) -> list[Outcome]:
         for stage in self.stages:  # a model that does not fit shows before any stage trains
@@ -53,10 +76,7 @@ class Runner:
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""
-        input_keys = {
-            role: file_digest(source) if isinstance(source, Path) else self.outcomes[source].key
-            for role, source in stage.inputs.items()
-        }
+        input_keys = keys_of_inputs(stage, lambda source: self.outcomes[source].key)
         key = stage_key(stage.config, self.data(stage).fingerprint, input_keys)
         runs_dir = Path(stage.config.runs_dir).expanduser()
         folder, result = self._look_up(runs_dir, stage, key)
@@ -110,14 +130,6 @@ class Runner:
         data = self.data(self.stages[-1])
         CaptionDataModule(data, self.levels).extract(self.fabric, SPLITS)
         return data
-
-    def data(self, stage: Stage) -> PreparedData:
-        settings = {field.name: getattr(stage.config, field.name) for field in fields(DataSettings)}
-        if (key := value_digest(settings)) not in self._data:
-            self._data[key] = PreparedData(DataSettings(**settings))
-            for line in self._data[key].notices:
-                self.say(line)
-        return self._data[key]
 
     def say(self, line: str) -> None:
         if self.fabric.is_global_zero:

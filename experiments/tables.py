@@ -12,10 +12,12 @@ TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-end
 EXAMPLES_SHOWN = 4
 
 
-def table(rows: Sequence[Sequence[object]]) -> str:
+def table(rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
+    """The first columns are text, and the others are aligned to the right."""
     cells = [[f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    pads = [str.ljust if column < text_columns else str.rjust for column in range(len(widths))]
+    lines = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in cells)
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 

@@ -1,0 +1,1 @@
+"""`captionrl ablate`: trains the rows of a study over several seeds."""

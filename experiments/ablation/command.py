@@ -1,0 +1,48 @@
+"""`captionrl ablate`, from its plan to its report."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from captionrl.progress import notice
+from experiments.ablation.design import Design
+from experiments.ablation.record import StudyRecord
+from experiments.ablation.scheduler import Scheduler
+from experiments.ablation.slots import Slot, describe_slots, find_slots
+from experiments.ablation.study import read_study
+from experiments.tables import table
+
+
+def prepare_study(reference: str, overrides: Mapping[str, Any]) -> tuple[Design, list[Slot]]:
+    keys = dict(overrides)
+    jobs = keys.pop("jobs", None)
+    design = Design(read_study(reference, keys))
+    cpu_only = all(task.stage.config.trainer.get("accelerator") == "cpu" for task in design.tasks.values())
+    return design, find_slots(None if jobs is None else str(jobs), cpu_only)
+
+
+def describe_plan(design: Design, slots: list[Slot]) -> str:
+    study, tasks = design.study, design.tasks.values()
+    rows: list[list[object]] = [["row", "stages", "control", "steps"]]
+    for name, runs in design.runs.items():
+        stages = " > ".join(stage.name for stage in runs[study.seeds[0]].stage.lineage())
+        rows.append([name, stages, ", ".join(design.controls(name)), f"{design.steps[name]:,}"])
+    left = [task for task in tasks if not task.is_trained()]
+    work = (
+        f"Seeds {', '.join(map(str, study.seeds))}, scored on the {study.split} split. Of {len(tasks)} stages, "
+        f"{len(left)} are left to train: {sum(task.steps for task in left):,} steps, {describe_slots(slots)}."
+    )
+    return "\n".join([study.title, "", table(rows, text_columns=3), "", work, *design.cautions()])
+
+
+def train_study(design: Design, slots: list[Slot]) -> StudyRecord | None:
+    """Returns None in a task of a SLURM array that has nothing left to start, so that it gives its GPU back."""
+    StudyRecord.of(design, {}).save(design.folder)
+    notice(f"The logs and the report go to {design.folder}")
+    scheduler = Scheduler(design, slots)
+    if not scheduler.run(wait_for_others="SLURM_ARRAY_TASK_ID" not in os.environ):
+        notice("Other tasks are training the stages that are left. The last to finish writes the report.")
+        return None
+    record = StudyRecord.of(design, scheduler.failures)
+    record.save(design.folder)
+    return record

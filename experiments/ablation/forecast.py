@@ -1,0 +1,55 @@
+"""The time that a study has left, from the speed of the stages that have run so far."""
+
+import time
+from collections.abc import Iterable
+from statistics import fmean
+
+from experiments.ablation.design import Task
+
+
+class Forecast:
+    def __init__(self, tasks: Iterable[Task]) -> None:
+        self._seconds_per_step: dict[Task, float] = {}
+        self._started: dict[Task, tuple[float, int]] = {}
+        for task in tasks:
+            if (result := task.folder.result()) and task.steps:
+                self._seconds_per_step[task] = result["seconds"] / task.steps
+
+    def start(self, task: Task) -> None:
+        self._started[task] = time.monotonic(), steps_done(task)
+
+    def finish(self, task: Task) -> float:
+        """Returns how long it took."""
+        self._measure(task)
+        return time.monotonic() - self._started.pop(task)[0]
+
+    def seconds_left(self, tasks: Iterable[Task], at_once: int) -> float | None:
+        for task in self._started:
+            self._measure(task)
+        if not self._seconds_per_step:
+            return None
+        each = [self._speed(task) * max(0, task.steps - steps_done(task)) for task in tasks]
+        return max([sum(each) / at_once, *each])
+
+    def _measure(self, task: Task) -> None:
+        began, first_step = self._started[task]
+        if (steps := steps_done(task) - first_step) > 0:
+            self._seconds_per_step[task] = (time.monotonic() - began) / steps
+
+    def _speed(self, task: Task) -> float:
+        """That of the same stage with another seed, else of the same kind of stage, else of any."""
+        known = self._seconds_per_step
+        same_stage = [known[other] for other in known if other.stage.name == task.stage.name]
+        same_kind = [known[other] for other in known if type(other.stage.config) is type(task.stage.config)]
+        return fmean(same_stage or same_kind or known.values())
+
+
+def steps_done(task: Task) -> int:
+    rows = task.folder.read_curves()
+    return int(rows[-1]["step"]) if rows else 0
+
+
+def readable_time(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"

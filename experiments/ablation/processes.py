@@ -1,0 +1,94 @@
+"""Each piece of a study runs in a process of its own, so that a crash or a lack of memory ends nothing else."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from captionrl import termination
+from captionrl.errors import UserError
+from experiments.ablation.slots import Slot
+
+# Imported once, by a server that every process then forks from.
+PRELOAD = ["experiments.ablation.work", "experiments.ablation.processes", "experiments.cli", "torch._dynamo"]
+
+
+class Job:
+    """Calls `work` on a slot. What it prints goes to `log`, or without one to the terminal."""
+
+    def __init__(self, work: Callable[[], None], slot: Slot, log: Path | None) -> None:
+        context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+        context.set_forkserver_preload(PRELOAD)
+        self.ending, sender = context.Pipe(duplex=False)  # readable once the process has ended, however it did
+        self.process = context.Process(target=_main, args=(work, slot, log, dict(os.environ), sender))
+        with patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or the server would import a user's own rewards.py
+            self.process.start()
+        sender.close()
+
+    def stop(self) -> None:
+        """A stage saves first."""
+        self.process.terminate()
+
+    def failure(self) -> str | None:
+        """Waits for the end. Raises Terminated if the process was told to stop."""
+        try:
+            outcome = self.ending.recv()
+        except EOFError:
+            self.process.join()
+            status = self.process.exitcode
+            cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            outcome = termination.TERMINATED if status == -signal.SIGTERM else f"Its process ended abruptly ({cause})."
+        self.process.join()
+        self.ending.close()
+        if outcome == termination.TERMINATED:
+            raise termination.Terminated
+        return None if outcome is None else str(outcome)
+
+
+def _main(work: Callable[[], None], slot: Slot, log: Path | None, environment: dict[str, str], end: Connection) -> None:
+    outcome: str | int | None = None
+    try:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it as the command's SIGTERM, so that it saves
+        signal.signal(signal.SIGTERM, termination.on_sigterm)
+        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        _settle(slot, log, environment)
+        work()
+    except termination.Terminated:
+        outcome = termination.TERMINATED
+    except (Exception, SystemExit) as error:
+        expected = isinstance(error, UserError | OSError)
+        outcome = str(error) if expected else f"{type(error).__name__}: {error}"
+        if log or not expected:
+            traceback.print_exc(limit=0 if expected else None, chain=not expected)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with suppress(OSError):  # the command has been killed
+        end.send(outcome)
+
+
+def _settle(slot: Slot, log: Path | None, environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment | ({"CUDA_VISIBLE_DEVICES": slot.gpu} if slot.gpu else {}))
+    torch.set_num_threads(slot.threads)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they do under `train`
+    if log:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as file:
+            os.dup2(file.fileno(), 2)
+    os.dup2(2, 1)
+
+
+def _stop_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)

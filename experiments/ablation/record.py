@@ -1,0 +1,58 @@
+"""study.json: which stages are a study's rows. With it, a report needs neither the study's file nor its keys."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from captionrl.errors import UserError
+from captionrl.files import write_json
+from captionrl.formats import FORMAT_VERSIONS, check_format
+from experiments.ablation.design import Design, Task
+
+RECORD_FILE = "study.json"
+
+
+@dataclass
+class RunRecord:
+    seed: int
+    key: str  # of the row's last stage
+    failure: str | None = None
+
+
+@dataclass
+class RowRecord:
+    name: str
+    runs: list[RunRecord]
+    controls: list[str] = field(default_factory=list)
+    published: float | None = None
+
+
+@dataclass
+class StudyRecord:
+    title: str
+    source: str | None
+    split: str
+    rows: list[RowRecord]
+
+    @classmethod
+    def of(cls, design: Design, failures: Mapping[Task, str]) -> "StudyRecord":
+        study, rows = design.study, []
+        for name, tasks in design.runs.items():
+            runs = [RunRecord(seed, task.key, failures.get(task)) for seed, task in tasks.items()]
+            rows.append(RowRecord(name, runs, design.controls(name), study.rows[name].published))
+        return cls(study.title, study.source, study.split, rows)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / RECORD_FILE, {"format": FORMAT_VERSIONS["study"], **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: Path) -> "StudyRecord":
+        path = folder / RECORD_FILE
+        try:
+            stored = dict(json.loads(path.read_bytes()))
+            check_format("study", stored.pop("format", None), path)
+            rows = [RowRecord(**row | {"runs": [RunRecord(**run) for run in row["runs"]]}) for row in stored["rows"]]
+            return cls(stored["title"], stored["source"], stored["split"], rows)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"{path} is damaged. The same `captionrl ablate` writes it again.") from error

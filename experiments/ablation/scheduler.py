@@ -1,0 +1,138 @@
+"""Keeps every slot busy with a stage whose inputs are ready.
+
+Several copies of the command, as in a SLURM array, share the work through locks in runs_dir. A stage that is locked is
+passed over, and never waited for while another is ready.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from filelock import BaseFileLock, Timeout
+
+from captionrl import termination
+from captionrl.errors import UserError
+from captionrl.progress import SECONDS_BETWEEN_LOG_LINES, notice
+from experiments.ablation.design import Design, Task
+from experiments.ablation.forecast import Forecast, readable_time, steps_done
+from experiments.ablation.processes import Job
+from experiments.ablation.slots import Slot
+from experiments.ablation.work import extract_features, train_and_caption
+from experiments.folders import stage_lock
+
+SECONDS_BETWEEN_LOOKS = 1
+
+
+@dataclass
+class _Running:
+    job: Job
+    slot: Slot
+    claim: BaseFileLock
+
+
+class Scheduler:
+    def __init__(self, design: Design, slots: list[Slot]) -> None:
+        self.design, self.slots = design, slots
+        self.waiting = [task for task in design.tasks.values() if not task.is_done()]
+        self.running: dict[Task, _Running] = {}
+        self.failures: dict[Task, str] = {}
+        self.forecast = Forecast(design.tasks.values())
+        self.said_at = time.monotonic()
+
+    def run(self, wait_for_others: bool) -> bool:
+        """Returns whether the study is over, and false if other copies of the command are still training its end."""
+        self._extract_features()
+        try:
+            while self.waiting or self.running:
+                elsewhere = self._start_what_is_ready()
+                if not (self.running or wait_for_others) and elsewhere == len(self.waiting) > 0:
+                    return False
+                if self.waiting or self.running:
+                    self._wait(elsewhere)
+        finally:
+            self._stop_all()
+        return True
+
+    def _extract_features(self) -> None:
+        for data in dict.fromkeys(task.data for task in self.waiting):
+            stages = [task.stage for task in self.waiting if task.data == data]
+            whole_machine = Slot(self.slots[0].gpu, sum(slot.threads for slot in self.slots))
+            with stage_lock(self.design.runs_dir, f"features-{data[:12]}"):
+                job = Job(partial(extract_features, stages), whole_machine, log=None)
+                try:
+                    failure = job.failure()
+                finally:
+                    job.stop()
+            if failure:
+                raise UserError(failure)
+
+    def _start_what_is_ready(self) -> int:
+        """Returns how many stages other commands were found to be training."""
+        elsewhere = 0
+        for task in list(self.waiting):
+            busy = [each.slot for each in self.running.values()]
+            free = [slot for slot in self.slots if busy.count(slot) < self.slots.count(slot)]
+            if failed := [each for each in task.inputs if each in self.failures and not each.is_trained()]:
+                self.waiting.remove(task)
+                self.failures[task] = f"It needs {failed[0].stage.name}, which failed."
+            elif task.is_done():
+                self.waiting.remove(task)
+            elif free and all(each.is_trained() for each in task.inputs):
+                if claim := self._claim(task):
+                    self.waiting.remove(task)
+                    self.forecast.start(task)
+                    job = Job(partial(train_and_caption, task), free[0], self.log(task))
+                    self.running[task] = _Running(job, free[0], claim)
+                else:
+                    elsewhere += 1
+        return elsewhere
+
+    def _claim(self, task: Task) -> BaseFileLock | None:
+        """The stage's own lock is for the process that trains it. The claim also covers that process's start."""
+        claim = stage_lock(self.design.runs_dir, f"{task.key}.study")
+        try:
+            claim.acquire(0)
+            with stage_lock(self.design.runs_dir, task.key).acquire(0):  # `captionrl train` may have it
+                return claim
+        except Timeout:
+            claim.release()
+            return None
+
+    def _wait(self, elsewhere: int) -> None:
+        ended = wait([each.job.ending for each in self.running.values()], SECONDS_BETWEEN_LOOKS)
+        for task in [task for task, each in self.running.items() if each.job.ending in ended]:
+            running = self.running.pop(task)
+            try:
+                failure = running.job.failure()
+            finally:
+                running.claim.release()
+            took = readable_time(self.forecast.finish(task))
+            if failure:
+                self.failures[task] = failure
+                self._say(f"{task.label} failed: {failure} Its log is {self.log(task)}", elsewhere)
+            else:
+                self._say(f"{task.label}: done in {took}", elsewhere)
+        if time.monotonic() - self.said_at > SECONDS_BETWEEN_LOG_LINES:
+            states = [f"{task.label}: step {steps_done(task):,} of {task.steps:,}" for task in self.running]
+            self._say("; ".join(states) or "Waiting for stages that another command is training", elsewhere)
+
+    def _say(self, news: str, elsewhere: int) -> None:
+        left, total = [*self.waiting, *self.running], len(self.design.tasks)
+        seconds = self.forecast.seconds_left(left, len(self.slots) + elsewhere) if left else None
+        outlook = "" if seconds is None else f", about {readable_time(seconds)} left"
+        notice(f"[{total - len(left)}/{total}{outlook}] {news}")
+        self.said_at = time.monotonic()
+
+    def _stop_all(self) -> None:
+        for each in self.running.values():
+            each.job.stop()
+        for each in self.running.values():
+            with suppress(termination.Terminated):
+                each.job.failure()
+            each.claim.release()
+
+    def log(self, task: Task) -> Path:
+        return self.design.folder / "logs" / f"{task.stage.name}-{task.key}.log"

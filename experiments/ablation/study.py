@@ -1,0 +1,182 @@
+"""Study files: the rows, their controls, the seeds, and the keys that hold for all rows."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from captionrl.errors import UserError, unknown
+from experiments.plan import size_of
+from experiments.recipe import SUFFIXES, Recipe, dotted_keys, located, read_yaml
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parents[1] / "studies").glob("*.yaml"))}
+SETTINGS = {"title": None, "source": None, "seeds": [0, 1, 2], "split": "test"}  # of the study, and not of its stages
+SCORED_SPLITS = ("val", "test")
+ROW_SETTINGS = ("recipe", "control", "steps_of", "published")
+ROW_EXAMPLE = "scst: {recipe: rl-scst, control: another-row}"
+
+
+@dataclass
+class Row:
+    name: str
+    recipe: Recipe
+    controls: list[str]
+    steps_of: str | None  # its last stage trains until it has taken as many steps as that row
+    published: float | None  # the paper's CIDEr
+    keys: dict[str, Any]
+
+
+@dataclass
+class Study:
+    name: str
+    title: str
+    source: str | None  # of the published figures
+    seeds: list[int]
+    split: str
+    rows: dict[str, Row]
+    chosen: list[str]  # the rows that run, in the file's order
+    layers: list[dict[str, Any]]  # the keys for all rows: each file's, then the command's
+
+
+@dataclass
+class _Written:
+    """What a file and those that it extends say."""
+
+    settings: dict[str, Any] = field(default_factory=lambda: dict(SETTINGS))
+    keys: list[tuple[Path, dict[str, Any]]] = field(default_factory=list)
+    rows: dict[str, list[tuple[Path, dict[str, Any]]]] = field(default_factory=dict)
+    chosen: Any = None
+
+
+def names_a_study(reference: str) -> bool:
+    return reference in BUILT_IN or reference.lower().endswith(SUFFIXES)
+
+
+def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
+    path, command = _find(reference), dict(overrides)
+    written = _read(path)
+    if "seed" in command and "seeds" not in command:
+        command["seeds"] = command.pop("seed")
+    settings = written.settings | {name: command.pop(name) for name in SETTINGS if name in command}
+    asked = command.pop("rows", written.chosen)
+    if settings["split"] not in SCORED_SPLITS:
+        raise unknown("split", str(settings["split"]), SCORED_SPLITS)
+    if not written.rows:
+        raise UserError(f"{path} has no rows. Under 'rows:', write lines such as '{ROW_EXAMPLE}'.")
+
+    given = _merged(written.keys, None) | command
+    layers = [*(_merged([layer], size_of(given)) for layer in written.keys), command]
+    rows = {name: _row(name, parts, given) for name, parts in written.rows.items()}
+    for keys in (*layers, *(row.keys for row in rows.values())):
+        for key in keys:
+            if key.rpartition(".")[2] == "seed":
+                raise UserError(f"A study sets each stage's seed itself. In place of '{key}', give seeds=0,1,2.")
+    for row in rows.values():
+        _check_references(row, rows)
+    title, source = str(settings["title"] or path.stem), settings["source"] and str(settings["source"])
+    seeds = _seeds(settings["seeds"])
+    return Study(path.stem, title, source, seeds, settings["split"], rows, _chosen(asked, rows), layers)
+
+
+def _find(reference: str, beside: Path | None = None) -> Path:
+    if not names_a_study(reference):
+        raise unknown("study", reference, BUILT_IN)
+    path = BUILT_IN.get(reference) or Path(located(reference, beside)).expanduser()
+    if not path.is_file():
+        raise UserError(f"There is no study file {reference}.")
+    return path.resolve()
+
+
+def _read(path: Path, below: tuple[Path, ...] = ()) -> _Written:
+    if path in below:
+        raise UserError(f"{path} extends itself.")
+    own = read_yaml(path, "extends: rewards")
+    parent, rows = own.pop("extends", None), own.pop("rows", None)
+    written = _read(_find(str(parent), path.parent), (*below, path)) if parent else _Written()
+    written.settings |= {name: own.pop(name) for name in SETTINGS if name in own}
+    written.keys.append((path, own))
+    if not isinstance(rows, dict):
+        if rows is not None and not written.rows:
+            raise UserError(f"{path}: each of the rows needs a name, as in '{ROW_EXAMPLE}', with no dash before it.")
+        written.chosen = written.chosen if rows is None else rows
+        return written
+    for label, row in rows.items():
+        name = _name(label, f"{path}: a row's name")
+        if row is None and name in written.rows:
+            del written.rows[name]
+        elif isinstance(row, dict | str):
+            written.rows.setdefault(name, []).append((path, {"recipe": row} if isinstance(row, str) else row))
+        else:
+            raise UserError(f"{path}: the row '{name}' must hold a recipe and keys, as in '{ROW_EXAMPLE}'.")
+    if written.chosen is not None:
+        written.chosen = [name for name in [*_names(written.chosen, "rows"), *map(str, rows)] if name in written.rows]
+    return written
+
+
+def _merged(parts: list[tuple[Path, dict[str, Any]]], size: str | None) -> dict[str, Any]:
+    for path, part in parts:
+        if "module" in part:
+            raise UserError(f"{path}: 'module' belongs in a recipe. A study's rows name recipes.")
+    return {key: value for path, part in parts for key, value in dotted_keys(path, part, size)}
+
+
+def _row(name: str, parts: list[tuple[Path, dict[str, Any]]], given: Mapping[str, Any]) -> Row:
+    general = _merged(parts, None)
+    if not general.get("recipe"):
+        raise UserError(f"The row '{name}' needs a recipe, as in '{ROW_EXAMPLE}'.")
+    recipe = Recipe.find(str(general["recipe"]))
+    keys = _merged(parts, size_of({**recipe.written(None), **given, **general}))
+    if wrong := [key for key in keys if key.partition(".")[0] in ROW_SETTINGS and "." in key]:
+        raise UserError(f"The row '{name}' has '{wrong[0]}'. {wrong[0].partition('.')[0]} takes a plain value.")
+    _, control, steps_of, published = (keys.pop(setting, None) for setting in ROW_SETTINGS)
+    if published is not None and (type(published) not in (int, float) or not math.isfinite(published)):
+        raise UserError(f"The row '{name}' has published: {published}. Give the paper's CIDEr as a number, like 1.154.")
+    listed = [] if control is None else control if isinstance(control, list) else [control]
+    controls = list(dict.fromkeys(_name(each, f"The control of '{name}'") for each in listed))
+    steps_of = None if steps_of is None else _name(steps_of, f"steps_of in '{name}'")
+    return Row(name, recipe, controls, steps_of, published, keys)
+
+
+def _check_references(row: Row, rows: Mapping[str, Row]) -> None:
+    for setting, name in [*(("control", control) for control in row.controls), ("steps_of", row.steps_of)]:
+        if name == row.name:
+            raise UserError(f"The row '{name}' names itself as its {setting}.")
+        if name is not None and name not in rows:
+            raise UserError(f"In the {setting} of '{row.name}': {unknown('row', name, rows)}")
+    if row.steps_of is not None and (further := rows[row.steps_of].steps_of):
+        raise UserError(f"'{row.name}' takes the steps of '{row.steps_of}', which takes those of '{further}'.")
+
+
+def _chosen(asked: Any, rows: Mapping[str, Row]) -> list[str]:
+    """The rows that were asked for, and each one's first control."""
+    if asked is None:
+        return list(rows)
+    names = [asked] if isinstance(asked, str) and asked in rows else _names(asked, "rows")
+    for name in names:
+        if name not in rows:
+            raise unknown("row", name, rows)
+    wanted = {*names, *(control for name in names for control in rows[name].controls[:1])}
+    return [name for name in rows if name in wanted]
+
+
+def _seeds(value: Any) -> list[int]:
+    names = _names(value, "seeds")
+    if not all(re.fullmatch("[0-9]{1,9}", name) for name in names) or len(set(map(int, names))) < len(names):
+        raise UserError(f"seeds must be different whole numbers, as in seeds=0,1,2, and not {', '.join(names)}.")
+    return [int(name) for name in names]
+
+
+def _names(value: Any, setting: str) -> list[str]:
+    """From a YAML list, or from text with commas."""
+    items = value if isinstance(value, list) else str(value).removeprefix("[").removesuffix("]").split(",")
+    if not items or items == [""]:
+        raise UserError(f"{setting} is empty. Name at least one, or leave it out.")
+    return [_name(item, f"Each of {setting}").strip() for item in items]
+
+
+def _name(value: Any, what: str) -> str:
+    if isinstance(value, bool | dict | list) or value is None or not str(value).strip():
+        raise UserError(f"{what} must be a word, and YAML read {value!r}. A word such as 'off' or 'no' needs quotes.")
+    return str(value)
