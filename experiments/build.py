@@ -71,7 +71,7 @@ class Builder:
             decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
             decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
         decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
-        return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config.label_smoothing), datamodule
+        return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
         start = self.input(POLICY)

@@ -14,6 +14,7 @@ from experiments.build import Builder
 from experiments.folders import StageFolder
 from experiments.launch import make_trainer
 from experiments.provenance import describe_start
+from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.best import BestModel
 from lightning_modules.callbacks.collapse import CollapseWarning
 from lightning_modules.callbacks.curves import Curves
@@ -34,6 +35,8 @@ def fit(
     wandb_run = WandbRun(folder.path, {data.images[i].id: data.images[i].path for i in pictured})
     curves, best = Curves(folder.curves, name, [wandb_run, CollapseWarning(name)]), BestModel(folder.model)
     callbacks = [ResumeCheckpoint(folder.resume, config.save_minutes), StepSeeds(config.seed), best, curves, wandb_run]
+    if config.weight_averaging:
+        callbacks.append(WeightAveraging(config.weight_averaging))
     if config.trainer.get("enable_progress_bar", True):
         callbacks.append(StageProgress(name))
     trainer = make_trainer(config.trainer | dict(hardware), callbacks, default_root_dir=folder.path)

@@ -11,6 +11,7 @@ from captionrl.settings import require_range
 from datamodules.prepared import DataSettings
 from lightning_modules.base import OptimiserSettings
 from lightning_modules.rl_settings import RlSettings
+from lightning_modules.xe import XeSettings
 from rewards.registry import VISION_LANGUAGE, RewardSettings
 
 SIZES = ("paper", "small", "tiny")
@@ -26,6 +27,7 @@ class StageConfig(DataSettings):
     min_epoch_batches: int = 20  # an epoch passes over a small data set until it has this many
     workers: int = 0  # loader processes for each rank
     save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
+    weight_averaging: float = 0.0  # the decay of a moving average of the weights, which the stage keeps
     optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
     trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
 
@@ -33,6 +35,7 @@ class StageConfig(DataSettings):
         DataSettings.__post_init__(self)
         require_range(self, "batch_size", "min_epoch_batches", low=1)
         require_range(self, "save_minutes", low=0)
+        require_range(self, "weight_averaging", low=0, high=0.99999)
         require_range(self, "seed", "workers", low=0, high=2**32 - 1)
 
 
@@ -47,14 +50,13 @@ class CaptionerConfig(StageConfig):
 
 
 @dataclass
-class XeConfig(CaptionerConfig):
+class XeConfig(CaptionerConfig, XeSettings):
     decoder: DecoderSettings = field(default_factory=DecoderSettings)
-    label_smoothing: float = 0.0
     start_from: str | None = None  # a recipe, a finished stage's folder or a checkpoint, whose decoder trains on
 
     def __post_init__(self) -> None:
         CaptionerConfig.__post_init__(self)
-        require_range(self, "label_smoothing", low=0, high=1)
+        XeSettings.__post_init__(self)
 
 
 @dataclass

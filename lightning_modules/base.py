@@ -46,10 +46,11 @@ class StageModule(pl.LightningModule):
         self.networks: Any = nn.ModuleDict(model.networks)
         self.train()  # loaded networks come in eval mode, and Lightning leaves modes as it finds them
         self.scores: dict[str, float] = {}  # of the latest validation
+        self.total_steps: float = math.inf
         self._validated: dict[int, Any] = {}
 
     def configure_optimizers(self) -> Any:
-        settings, steps = self.optimiser_settings, max(1, self.trainer.estimated_stepping_batches)
+        settings, self.total_steps = self.optimiser_settings, max(1, self.trainer.estimated_stepping_batches)
         # Lightning refuses to clip a fused optimiser's gradients under mixed precision.
         fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
         groups = self.parameter_groups()
@@ -58,10 +59,16 @@ class StageModule(pl.LightningModule):
         )
 
         def factor(step: int) -> float:
-            return min(1, (step + 1) / (settings.warmup_steps + 1)) * SCHEDULES[settings.schedule](step / steps)
+            warmth = min(1, (step + 1) / (settings.warmup_steps + 1))
+            return warmth * SCHEDULES[settings.schedule](step / self.total_steps)
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimiser, factor)
         return {"optimizer": optimiser, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    @property
+    def progress(self) -> float:
+        """From 0 at the first step towards 1 at the last."""
+        return self.global_step / self.total_steps
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]

@@ -11,6 +11,15 @@ def policy_loss(log_probs: Tensor, advantage: Tensor) -> Tensor:
     return -(advantage.detach() * log_probs).sum(-1).mean()
 
 
+def returns_to_go(word_rewards: Tensor) -> Tensor:
+    """Each word's advantage for (B, S, T) rewards that arrive word by word.
+
+    A word answers for its own reward and the later ones, against the same sum in the image's other samples.
+    """
+    to_go, samples = word_rewards.flip(-1).cumsum(-1).flip(-1), word_rewards.shape[1]
+    return to_go - (to_go.sum(1, keepdim=True) - to_go) / max(1, samples - 1)
+
+
 def ranking_loss(similarity: Tensor, image: Tensor, margin: float) -> Tensor:
     """MLPR's Eq. 4 on (B, N) similarities of images and captions, where caption n describes `image[n]`.
 

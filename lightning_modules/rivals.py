@@ -1,6 +1,5 @@
 """The captions that samples are compared with."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,8 +22,8 @@ class FrozenCaptions:
     All are decoded at the first request, in the data's order, so a resumed run gets the same ones.
     """
 
-    def __init__(self, decoder: Decoder, settings: DecodeSettings, data: CaptionDataModule) -> None:
-        self.decoder, self.settings, self.data = copy.deepcopy(decoder), settings, data
+    def __init__(self, decoder: Decoder | None, settings: DecodeSettings, data: CaptionDataModule) -> None:
+        self.decoder, self.settings, self.data = decoder, settings, data
         self.table: Tensor | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -33,8 +32,8 @@ class FrozenCaptions:
         return self.table[batch.index]
 
     def _decode_all(self, device: torch.device) -> Tensor:
-        decoder = self.decoder.to(device)
-        del self.decoder
+        decoder = self.decoder
+        assert decoder is not None
         batches = (batch.to(device) for batch in self.data.in_order("train"))
         mine = [(batch.index.cpu(), decode(decoder, batch.features, self.settings).cpu()) for batch in batches]
         table = torch.zeros(len(self.data.data.images), self.settings.max_length or 0, dtype=torch.long)

@@ -6,6 +6,7 @@ Where it departs from the papers (docs/methods gives the reasons in full):
 - Wu et al.'s Eq. 16 would reward samples that are worse than the baseline, so a word gets (R − b)·(1 + W_t).
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from lightning_modules import losses
 from lightning_modules.base import OptimiserSettings, StepOutput
 from lightning_modules.baselines import find_baseline
 from lightning_modules.captioning import CaptioningModule
+from lightning_modules.regularisers import regularise
 from lightning_modules.ren_trainer import RenTrainer
 from lightning_modules.rivals import BatchRivals, FrozenCaptions
 from lightning_modules.rl_settings import RlSettings
@@ -50,7 +52,9 @@ class RlModule(CaptioningModule):
         judged = (name for name, term in rewards.terms.items() if isinstance(term.reward, VisionLanguageReward))
         self.vision_language = next(judged, None) if settings.sentence_policy else None
         self.baselined_rewards = rewards.without(self.vision_language)
-        self.frozen_captions = FrozenCaptions(self.decoder, DecodeSettings(max_length=self.max_length), data)
+        # Held by a plain object, which keeps it out of the optimiser and of checkpoints.
+        frozen = copy.deepcopy(self.decoder).eval() if settings.needs_frozen_policy else None
+        self.frozen_captions = FrozenCaptions(frozen, DecodeSettings(max_length=self.max_length), data)
         self.ren = RenTrainer(self.networks["ren"], settings.ren) if settings.ren else None
         self.sample_curves = SampleCurves(model.vocabulary)
         self.decoder.train(settings.sample_dropout)
@@ -75,6 +79,9 @@ class RlModule(CaptioningModule):
             weights, ren_curves = self.ren.weigh(rollout)
             per_word = word_advantages(per_word, reward, weights, self.ren.settings.printed)
             curves |= ren_curves
+        if self.settings.entropy or self.settings.kl:
+            bonus, bonus_curves = regularise(samples, batch.features, self.frozen_captions.decoder, self.settings)
+            per_word, curves = per_word + bonus, curves | bonus_curves
         loss["policy"] = losses.policy_loss(samples.log_probs, per_word)
 
         self._curves = curves | {f"loss/{name}": part.detach() for name, part in loss.items()}
@@ -124,3 +131,5 @@ class RlModule(CaptioningModule):
 
     def on_fit_start(self) -> None:
         self.rewards.to(self.device)
+        if self.frozen_captions.decoder:
+            self.frozen_captions.decoder.to(self.device)

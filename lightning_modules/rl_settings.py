@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from captionrl.errors import UserError
 from captionrl.networks.reader import ReaderSettings
 from captionrl.settings import require_range
-from lightning_modules.baselines import NEED_SEVERAL_SAMPLES
+from lightning_modules.baselines import BASELINES, NEED_SEVERAL_SAMPLES
 
 
 @dataclass
@@ -47,10 +47,18 @@ class RlSettings:
     samples: int = 5  # per image
     baseline: str = "greedy"  # a built-in name, or file.py:function
     sample_dropout: bool = True  # the decoder's dropout stays on while it samples
+    entropy: float = 0.0  # the weight of a bonus for the entropy of whole captions
+    kl: float = 0.0  # the weight of a penalty for their KL divergence from the model that the stage started from
     sentence_policy: SentencePolicySettings | None = None
     ren: RenSettings | None = None
 
     def __post_init__(self) -> None:
         require_range(self, "samples", low=1, high=1024)
+        require_range(self, "entropy", "kl", low=0)
         if self.samples == 1 and self.baseline in NEED_SEVERAL_SAMPLES:
             raise UserError(f"The {self.baseline} baseline compares an image's samples. Set samples=2 or more.")
+
+    @property
+    def needs_frozen_policy(self) -> bool:
+        """A user's own baseline may ask for it."""
+        return bool(self.kl or self.ren) or self.baseline == "frozen" or self.baseline not in BASELINES

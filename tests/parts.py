@@ -16,6 +16,7 @@ A, B, C, D = range(4, 8)  # the first words of a vocabulary
 
 def decoder(name, vocabulary=12, dropout=0.0, small=False):
     settings = DecoderSettings(name, 8, 4, dropout, feature_dropout=dropout, tie_embeddings=small, deep_output=small)
+    settings.layers = settings.heads = 2
     network = DECODERS[name](settings, Shapes(vocabulary, WIDTHS))
     with torch.no_grad():
         network.head.weight.mul_(4)  # opinionated, so that searches have something to find

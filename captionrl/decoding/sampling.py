@@ -10,6 +10,7 @@ from captionrl.features import Features, device_of, image_count
 from captionrl.networks.decoders import Decoder
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import shared_weight_gradients
+from captionrl.networks.word_head import draw
 from captionrl.text.special import PAD
 
 
@@ -35,10 +36,3 @@ def sample(decoder: Decoder, features: Features, per_image: int, max_length: int
     log_probs = head.log_prob(torch.cat(outputs), tokens[slot, position], softmaxes[: len(slot)])
     padded = log_probs.new_zeros(tokens.shape).index_put((slot, position), log_probs)
     return Samples(tokens.unflatten(0, (-1, per_image)), padded.unflatten(0, (-1, per_image)))
-
-
-def draw(probabilities: Tensor) -> Tensor:
-    """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
-    cumulative = probabilities.cumsum(1)
-    uniform = torch.rand(len(cumulative), 1, device=cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)

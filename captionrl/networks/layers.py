@@ -120,7 +120,4 @@ class AdditiveAttention(nn.Module):
 
 
 def weighted_sum(vectors: Tensor, rows: Rows, weights: Tensor) -> Tensor:
-    """The weights go to their images, since the (B, K, H) vectors are too large to copy for each row."""
-    images, places, _ = vectors.shape
-    table = weights.new_zeros(images * rows.per_image, places).index_copy_(0, rows.slot, weights)
-    return (table.view(images, rows.per_image, places) @ vectors).flatten(0, 1).index_select(0, rows.slot)
+    return rows.from_images(rows.to_images(weights, len(vectors)) @ vectors)

@@ -36,6 +36,14 @@ class Rows:
         """Each row's entry of a (B, ...) tensor."""
         return per_image.index_select(0, self.image)
 
+    def to_images(self, per_row: Tensor, images: int) -> Tensor:
+        """(N, D) to the table, (B, per_image, D). Rows go to their images, whose features are too large to copy."""
+        table = per_row.new_zeros(images * self.per_image, per_row.shape[1]).index_copy_(0, self.slot, per_row)
+        return table.view(images, self.per_image, -1)
+
+    def from_images(self, table: Tensor) -> Tensor:
+        return table.flatten(0, 1).index_select(0, self.slot)
+
 
 def select(state: State, index: Tensor) -> State:
     return tuple(part.index_select(0, index) for part in state)

@@ -58,3 +58,10 @@ class _LogProb(torch.autograd.Function):
             None,
             None,
         )
+
+
+def draw(probabilities: Tensor) -> Tensor:
+    """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
+    cumulative = probabilities.cumsum(1)
+    uniform = torch.rand(len(cumulative), 1, device=cumulative.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)

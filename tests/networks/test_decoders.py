@@ -47,6 +47,15 @@ def test_scoring_a_padded_batch_equals_stepping_single_images(name, options):
     assert_matches_plain(decoder, images, CAPTIONS, log_probs, **options)
 
 
+def test_scheduled_sampling_reads_the_models_own_words(name):
+    decoder, features = parts.decoder(name), parts.stacked(parts.regions((3,)))
+    decoder.head.bias.data[D] = 30  # so that every draw is D
+    given, read = parts.grouped([[[A, B, C]]]), parts.grouped([[[D, D, C]]])
+    own = decoder.score(features, given, own_words=1)[..., 2]
+    assert_close(own, decoder.score(features, read)[..., 2])
+    assert not torch.allclose(own, decoder.score(features, given)[..., 2], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("small", [False, True])
 def test_samples_carry_their_plain_log_probabilities_and_gradients(name, small):
     decoder, images = parts.decoder(name, small=small), parts.regions()

@@ -18,7 +18,7 @@ from captionrl.text.vocabulary import Vocabulary
 from lightning_modules.base import OptimiserSettings
 from lightning_modules.rl import RlModule
 from lightning_modules.rl_settings import RenSettings, RlSettings, SentencePolicySettings
-from lightning_modules.xe import XeModule
+from lightning_modules.xe import XeModule, XeSettings
 from rewards.learned import VisionLanguageReward
 from rewards.mix import RewardMix, Term
 from rewards.rollout import Rollout
@@ -109,6 +109,22 @@ def test_the_policy_gradient_is_unbiased(monkeypatch, settings):
     assert_close(toy.expected_gradient(), true, atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize(("entropy", "kl"), [(0.7, 0), (0, 0.9), (0.3, 0.5)])
+def test_the_entropy_bonus_and_the_kl_penalty_have_their_exact_gradients(monkeypatch, samples, entropy, kl):
+    toy = Toy(monkeypatch, baseline="frozen", samples=samples, entropy=entropy, kl=kl)
+    start = toy.probabilities.detach()
+    toy.decoder.head.weight.data.add_(torch.randn(6, 8))  # stands in for training
+    chances = toy.probabilities = toy.decoder.score(toy.batch.features, parts.grouped([CAPTIONS]))[0].sum(-1).exp()
+    divergence = (chances * (chances / start).log()).sum()
+    assert divergence > 0.01
+    objective = (chances * toy.reward(CAPTIONS)).sum() - entropy * (chances * chances.log()).sum() - kl * divergence
+    assert_close(toy.expected_gradient(), toy.gradient(-objective), atol=1e-5, rtol=1e-4)
+    if kl and samples == 1:
+        logged = torch.stack([toy.step(caption)["curves"]["rl/kl"] for caption in CAPTIONS])
+        assert_close(logged @ chances, divergence)
+
+
 def test_eq_8_as_printed_is_biased(monkeypatch):
     toy = Toy(monkeypatch, 0.6, **mlpr(printed=True))
     true = toy.true_gradient()
@@ -179,7 +195,7 @@ def test_xe_is_the_mean_over_tokens_with_rare_words_as_unk():
     chances = torch.tensor([0.05, 0.05, 0.2, 0.1, 0.5, 0.1])  # PAD, BOS, EOS, UNK, a, b
     decoder.head.load_state_dict({"weight": torch.zeros(6, 8), "bias": chances.log()})
     model = Checkpoint({"decoder": decoder}, VOCABULARY, EncoderSpec("none"), DecodeSettings(max_length=2))
-    step = attached(XeModule(model, OptimiserSettings())).training_step(
+    step = attached(XeModule(model, OptimiserSettings(), XeSettings())).training_step(
         parts.batch([[[A, 9, EOS], [EOS]], [[B, EOS]]]), 0
     )
     assert_close(step["loss"], -torch.tensor([0.5, 0.1, 0.2, 0.2, 0.1, 0.2]).log().mean())

@@ -6,6 +6,7 @@ from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.decoders.lstm import CnnRnn, FedLstm
 from captionrl.networks.decoders.show_attend import HardAttention, SoftAttention
 from captionrl.networks.decoders.topdown import Haf, TopDown
+from captionrl.networks.decoders.transformer import Transformer
 from captionrl.plugins import find_part
 
 __all__ = ["DECODERS", "Decoder", "DecoderSettings", "Step", "find_decoder"]
@@ -19,6 +20,7 @@ DECODERS: dict[str, type[Decoder]] = {
     "att2all": Att2all,
     "topdown": TopDown,
     "haf": Haf,
+    "transformer": Transformer,
 }
 
 

@@ -14,7 +14,7 @@ from captionrl.networks.base import Network, Shapes
 from captionrl.networks.layers import Dropout
 from captionrl.networks.rows import Packed, Rows, State, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
-from captionrl.networks.word_head import WordHead
+from captionrl.networks.word_head import WordHead, draw
 from captionrl.settings import require_range
 from captionrl.text.special import BOS
 
@@ -28,9 +28,11 @@ class DecoderSettings:
     feature_dropout: float = 0.0  # of the image features' channels
     tie_embeddings: bool = False  # one matrix both reads and predicts words, which helps on small data
     deep_output: bool = False  # topdown and haf: words are also predicted from the last word and the contexts
+    layers: int = 3  # transformer
+    heads: int = 4
 
     def __post_init__(self) -> None:
-        require_range(self, "width", "attention_width", low=1)
+        require_range(self, "width", "attention_width", "layers", "heads", low=1)
         require_range(self, "dropout", "feature_dropout", low=0, high=0.99)
 
 
@@ -69,26 +71,47 @@ class Decoder(Network, ABC):
             embedded = embedded * (self.settings.width**0.5 / 2)
         return self.dropout(embedded)
 
-    def score(self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0) -> Tensor:
+    def score(
+        self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0, own_words: float = 0.0
+    ) -> Tensor:
         """log p of each token of (B, R, T) captions, and 0 for padding.
 
         With `ban`, p is the distribution that sampling draws from. Training on references needs it off, for UNK.
         `smoothing` moves that share of each target evenly onto the whole vocabulary.
+        `own_words` is the chance that a step reads a sampled word instead of the caption's (scheduled sampling).
         """
         packed = Packed(captions.flatten(0, 1))
-        with shared_weight_gradients(self):
-            outputs = torch.cat([step.output for step in self.follow(features, captions, packed)])
+        if own_words:
+            outputs = self._stepped_outputs(features, captions, packed, own_words)
+        else:
+            outputs = self.outputs(features, captions, packed)
         words, logits = packed.pack(captions), self.head.logits(outputs, ban)
         log_probs = self.head.log_prob(outputs, words, torch.softmax(logits, 1, out=logits))
         if smoothing:
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
         return packed.unpack(log_probs).view(captions.shape)
 
-    def follow(self, features: Features, captions: Tensor, packed: Packed) -> Iterator[Step]:
+    def outputs(self, features: Features, captions: Tensor, packed: Packed) -> Tensor:
+        """Every step's output, packed. A decoder that has a faster way than stepping overrides this."""
+        return self._stepped_outputs(features, captions, packed)
+
+    def _stepped_outputs(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Tensor:
+        with shared_weight_gradients(self):
+            return torch.cat([step.output for step in self.follow(features, captions, packed, own_words)])
+
+    def follow(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Iterator[Step]:
         """The steps that predict the given captions' tokens, in `packed`'s order."""
         memory, rows = self.encode(features), Rows.at(packed.order, captions.shape[1])
-        state = self.start(memory, rows)
-        for words in packed.pack(F.pad(captions[..., :-1], (1, 0), value=BOS)).split(packed.counts):
+        state, step = self.start(memory, rows), None
+        for words in packed.pack(last_words(captions)).split(packed.counts):
+            if own_words and step:
+                (own,) = (torch.rand(len(words), device=words.device) < own_words).nonzero(as_tuple=True)
+                words = words.index_put((own,), draw(self.head.logits(step.output[own]).softmax(1)))
             step = self.step(memory, rows[: len(words)], words, first(state, len(words)))
             state = step.state
             yield step
+
+
+def last_words(captions: Tensor) -> Tensor:
+    """The word that comes before each token."""
+    return F.pad(captions[..., :-1], (1, 0), value=BOS)

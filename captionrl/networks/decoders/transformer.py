@@ -1,0 +1,111 @@
+"""A pre-norm Transformer decoder over the pooled feature and the grid, with a key-value cache as its state."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captionrl.errors import UserError
+from captionrl.features import GRID, POOLED, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step, last_words
+from captionrl.networks.layers import Dropout, ImageMap
+from captionrl.networks.rows import Packed, Rows, State
+from captionrl.networks.stepwise import StepLinear
+
+
+class Seen(NamedTuple):
+    """An image as one block attends to it. The pooled feature is the first of the K places."""
+
+    keys: Tensor  # (B, heads, K, d)
+    values: Tensor
+    mask: Tensor | None  # (B, K)
+
+
+class Memory(NamedTuple):
+    pooled: Tensor  # (B, H), added to every word
+    blocks: list[Seen]
+
+
+class Block(nn.Module):
+    def __init__(self, settings: DecoderSettings) -> None:
+        super().__init__()
+        width, self.heads = settings.width, settings.heads
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(3))
+        self.words_in, self.words_out = StepLinear(width, 3 * width), StepLinear(width, width)
+        self.image_query, self.image_out = StepLinear(width, width), StepLinear(width, width)
+        self.image_in = nn.Linear(width, 2 * width)
+        self.widen, self.narrow = StepLinear(width, 2 * width), StepLinear(2 * width, width)
+        self.dropout = Dropout(settings.dropout)
+
+    def see(self, places: Tensor, mask: Tensor | None) -> Seen:
+        keys, values = self.image_in(places).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
+        return Seen(keys * keys.shape[-1] ** -0.5, values, mask)
+
+    def forward(self, x: Tensor, read: Callable[[Tensor], Tensor], seen: Seen, rows: Rows) -> tuple[Tensor, Tensor]:
+        """(N, H) tokens, and the weights (B, heads, captions, K) on the image. `read` attends to the words so far."""
+        x = x + self.dropout(self.words_out(read(self.words_in(self.norms[0](x)).view(len(x), 3, self.heads, -1))))
+        queries = rows.to_images(self.image_query(self.norms[1](x)), len(seen.keys))
+        scores = queries.unflatten(2, (self.heads, -1)).transpose(1, 2) @ seen.keys.mT
+        weights = (scores if seen.mask is None else scores.masked_fill(~seen.mask[:, None, None], -torch.inf)).softmax(3)
+        x = x + self.dropout(self.image_out(rows.from_images((weights @ seen.values).transpose(1, 2).flatten(2))))
+        return x + self.dropout(self.narrow(self.widen(self.norms[2](x)).relu())), weights
+
+
+class Transformer(Decoder):
+    levels = (POOLED, GRID)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
+        super().__init__(settings, shapes)
+        width = settings.width
+        if width % (2 * settings.heads):
+            raise UserError(f"decoder.width={width} must be a multiple of twice decoder.heads={settings.heads}.")
+        self.pooled = ImageMap(POOLED, shapes, width, settings.feature_dropout)
+        self.grid = ImageMap(GRID, shapes, width, settings.feature_dropout)
+        self.image_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
+        self.frequencies = nn.Buffer(1000 ** -torch.linspace(0, 1, width // 2), persistent=False)
+
+    def encode(self, features: Features) -> Memory:
+        pooled, (grid, mask) = self.pooled(features).vectors, self.grid(features)
+        places = self.image_norm(torch.cat([pooled, grid], 1))
+        mask = None if mask is None else F.pad(mask, (1, 0), value=True)
+        return Memory(pooled[:, 0], [block.see(places, mask) for block in self.blocks])  # type: ignore[operator]
+
+    def start(self, memory: Memory, rows: Rows) -> State:
+        """Each block's keys and values of the words so far, (N, heads, t, d)."""
+        _, heads, _, size = memory.blocks[0].keys.shape
+        return (memory.blocks[0].keys.new_zeros(len(rows), heads, 0, size),) * (2 * len(self.blocks))
+
+    def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
+        earlier, cache = iter(state), []
+
+        def read(projected: Tensor) -> Tensor:
+            query, *new = projected[..., None, :].unbind(1)
+            keys, values = (torch.cat([next(earlier), part], 2) for part in new)
+            cache.extend((keys, values))
+            return F.scaled_dot_product_attention(query, keys, values).flatten(1)
+
+        output, weights = self._run(memory, rows, words, words.new_full((1,), state[0].shape[2]), read)
+        return Step(output, tuple(cache), {GRID: rows.from_images(weights.detach().mean(1))[:, 1:]})
+
+    def outputs(self, features: Features, captions: Tensor, packed: Packed) -> Tensor:
+        """All positions at once, since given words need not wait for each other."""
+
+        def read(projected: Tensor) -> Tensor:
+            attended = F.scaled_dot_product_attention(*packed.unpack(projected).permute(2, 0, 3, 1, 4), is_causal=True)
+            return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
+
+        rows, positions = Rows.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
+        return self._run(self.encode(features), rows, packed.pack(last_words(captions)), positions, read)[0]
+
+    def _run(
+        self, memory: Memory, rows: Rows, words: Tensor, positions: Tensor, read: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        angles = positions[:, None] * self.frequencies
+        x = self.embed(words) + torch.cat([angles.sin(), angles.cos()], 1) / 2 + rows.of(memory.pooled)
+        for block, seen in zip(self.blocks, memory.blocks, strict=True):
+            x, weights = block(x, read, seen, rows)
+        return self.dropout(self.output_norm(x)), weights
