@@ -57,21 +57,54 @@ def ablate(
     study: Annotated[str, typer.Argument(help="A name (rewards, baselines, mlpr or haf) or a YAML file.")],
     keys: Keys = None,
     plan_only: Annotated[bool, typer.Option("--plan", help="Print the plan, and train nothing.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Train a study's rows over several seeds, and say which of them really differ from their controls.
 
     Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
     """
     with _working():
-        from experiments.ablation.command import describe_plan, prepare_study, train_study
+        from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
         from experiments.keys import parse_arguments
+        from experiments.report.command import report_study
+        from experiments.report.exports import as_json_value, as_text
 
         design, slots = prepare_study(study, parse_arguments(keys or ()))
     if plan_only:
-        return _show(describe_plan(design, slots))
+        return _show(plan_as_json(design) if as_json else describe_plan(design, slots))
     with _working():
         notice(describe_plan(design, slots))
-        train_study(design, slots)
+        if not (record := train_study(design, slots)):
+            return
+        results = report_study(design, record)
+    _show(as_json_value(results) if as_json else as_text(results))
+    notice(f"\nThe report is in {design.folder / 'report.html'}, with the table as Markdown, LaTeX and CSV beside it.")
+    if failed := [row.name for row in record.rows if any(run.failure for run in row.runs)]:
+        raise UserError(f"These rows failed: {', '.join(failed)}. The same command tries them again.")
+
+
+@app.command()
+def report(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN... [KEY=VALUE]...", help="A study, or stages' folders with the control first."),
+    ],
+    output: Annotated[
+        list[Path] | None,
+        typer.Option("--output", "-o", help="A .html, .md, .tex or .csv file; may be repeated. Default: report.html."),
+    ] = None,
+    images: Annotated[int | None, typer.Option(min=0, help="In the gallery. Default: 48.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page that needs no network: the table, the intervals, the curves and a gallery."""
+    with _working():
+        from experiments.report.command import report_runs
+        from experiments.report.exports import as_json_value, as_text
+
+        outputs = output or [Path("report.html")]
+        results = report_runs(*_paths_and_keys(arguments, "study or stage's folder"), outputs, images)
+    _show(as_json_value(results) if as_json else as_text(results))
+    notice(f"\nThe report is in {', '.join(map(str, outputs))}")
 
 
 @app.command()
@@ -206,13 +239,13 @@ def dashboard(
     _show(f"The dashboard is at {address}")
 
 
-def _paths_and_keys(arguments: list[str]) -> tuple[list[Path], dict[str, Any]]:
+def _paths_and_keys(arguments: list[str], wanted: str = "image or folder") -> tuple[list[Path], dict[str, Any]]:
     from experiments.keys import parse_arguments
 
     keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
     paths = [Path(argument) for argument in arguments if argument not in keys]
     if not paths:
-        raise UserError("Name at least one image or folder.")
+        raise UserError(f"Name at least one {wanted}.")
     return paths, parse_arguments(keys)
 
 

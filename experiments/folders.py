@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import BaseFileLock, FileLock
 from omegaconf import OmegaConf
 
@@ -97,6 +98,12 @@ class StageFolder:
         """Those that are older than the model came from an earlier epoch, while the stage was still training."""
         captions = self.captions(split)
         return captions.exists() and captions.stat().st_mtime >= self.model.stat().st_mtime
+
+    def config(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
+        except (yaml.YAMLError, ValueError, TypeError) as error:
+            raise UserError(f"{self.path / 'config.yaml'} is damaged.") from error
 
     def origin(self) -> dict[str, Any] | None:
         """What `begin` recorded."""

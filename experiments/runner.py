@@ -39,13 +39,19 @@ class DataSets:
     def __init__(self, say: Callable[[str], None] = notice) -> None:
         self.say = say
         self._read: dict[str, PreparedData] = {}
+        self._said: set[str] = set()
 
     def of(self, stage: Stage) -> PreparedData:
-        settings = {field.name: getattr(stage.config, field.name) for field in fields(DataSettings)}
+        return self.read(stage.config)
+
+    def read(self, config: DataSettings) -> PreparedData:
+        settings = {field.name: getattr(config, field.name) for field in fields(DataSettings)}
         if (key := value_digest(settings)) not in self._read:
             self._read[key] = PreparedData(DataSettings(**settings))
             for line in self._read[key].notices:
-                self.say(line)
+                if line not in self._said:
+                    self._said.add(line)
+                    self.say(line)
         return self._read[key]
 
 

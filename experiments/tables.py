@@ -1,7 +1,9 @@
-"""Results as text for a terminal."""
+"""Results as text for a terminal or a spreadsheet."""
 
+import csv
+import io
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,15 +12,27 @@ if TYPE_CHECKING:
 
 TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-endings")
 EXAMPLES_SHOWN = 4
+FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def table(rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
-    """The first columns are text, and the others are aligned to the right."""
+def table(rows: Sequence[Sequence[object]], left: Container[int] = (0,)) -> str:
+    """Columns are aligned to the right, but for those in `left`."""
     cells = [[f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    pads = [str.ljust if column < text_columns else str.rjust for column in range(len(widths))]
+    pads = [str.ljust if column in left else str.rjust for column in range(len(widths))]
     lines = ([pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)] for row in cells)
     return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front. Numbers stay numbers."""
+
+    def as_text(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(as_text, row) for row in rows)
+    return text.getvalue().encode("utf-8-sig", errors="backslashreplace")  # Excel needs the mark
 
 
 def score_table(scores: Mapping[str, float]) -> str:

@@ -32,7 +32,16 @@ def describe_plan(design: Design, slots: list[Slot]) -> str:
         f"Seeds {', '.join(map(str, study.seeds))}, scored on the {study.split} split. Of {len(tasks)} stages, "
         f"{len(left)} are left to train: {sum(task.steps for task in left):,} steps, {describe_slots(slots)}."
     )
-    return "\n".join([study.title, "", table(rows, text_columns=3), "", work, *design.cautions()])
+    return "\n".join([study.title, "", table(rows, left=range(3)), "", work, *design.cautions()])
+
+
+def plan_as_json(design: Design) -> dict[str, Any]:
+    rows = [{"name": name, "controls": design.controls(name), "steps": design.steps[name]} for name in design.runs]
+    stages = [
+        {"name": task.stage.name, "seed": task.stage.config.seed, "steps": task.steps, "trained": task.is_trained()}
+        for task in design.tasks.values()
+    ]
+    return {"rows": rows, "stages": stages, "notes": list(design.cautions())}
 
 
 def train_study(design: Design, slots: list[Slot]) -> StudyRecord | None:

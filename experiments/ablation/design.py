@@ -8,7 +8,6 @@ from pathlib import Path
 
 from captionrl.errors import UserError
 from captionrl.files import value_digest
-from datamodules.prepared import PreparedData
 from experiments.ablation.steps import count_steps, set_steps
 from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Row, Study
 from experiments.folders import StageFolder, stage_key
@@ -50,7 +49,7 @@ class Design:
     """Checks every row and key, so that no mistake waits for hours of training."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self._data_sets = study, DataSets()
+        self.study, self.data_sets = study, DataSets()
         used = set[str]()
         planned = {name: _plan_row(row, study, used) for name, row in study.rows.items()}
         _refuse_unused_keys(study, used, [stage for stages in planned.values() for stage in stages])
@@ -99,31 +98,28 @@ class Design:
     def _add(self, stage: Stage, seed: int) -> Task:
         needed = {role: self._add(source, seed) for role, source in stage.inputs.items() if isinstance(source, Stage)}
         inputs = stage.inputs | {role: task.stage for role, task in needed.items()}
-        seeded, data = Stage(stage.name, replace(stage.config, seed=seed), inputs), self._data(stage)
+        seeded, data = Stage(stage.name, replace(stage.config, seed=seed), inputs), self.data_sets.of(stage)
         keys = {task.stage: task.key for task in needed.values()}
         key = stage_key(seeded.config, data.fingerprint, keys_of_inputs(seeded, keys.__getitem__))
         if key not in self.tasks:
             self.tasks[key] = Task(seeded, key, [*needed.values()], count_steps(stage.config, data), data.fingerprint)
         return self.tasks[key]
 
-    def _data(self, stage: Stage) -> PreparedData:
-        return self._data_sets.of(stage)
-
     def _total_steps(self, last: Stage) -> int:
-        return sum(count_steps(stage.config, self._data(stage)) for stage in last.lineage())
+        return sum(count_steps(stage.config, self.data_sets.of(stage)) for stage in last.lineage())
 
     def _match_steps(self, name: str, last: Stage, other: str, others_last: Stage) -> None:
         wanted, before = self._total_steps(others_last), self._total_steps(last)
-        before -= count_steps(last.config, self._data(last))
+        before -= count_steps(last.config, self.data_sets.of(last))
         if wanted <= before:
             raise UserError(
                 f"'{name}' cannot take the {wanted:,} steps of '{other}': its earlier stages take {before:,}."
             )
-        set_steps(last.config, self._data(last), wanted - before)
+        set_steps(last.config, self.data_sets.of(last), wanted - before)
 
     def _check_rows_compare(self) -> None:
         def scored_on(stage: Stage) -> list[object]:
-            images = self._data(stage).images
+            images = self.data_sets.of(stage).images
             return [(image.id, image.captions) for image in images if image.split == self.study.split]
 
         (first, first_stage), *others = self._last.items()

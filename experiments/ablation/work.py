@@ -1,8 +1,10 @@
 """What the processes of a study do."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from captionrl.errors import UserError
+from captionrl.networks.decoders import DECODERS
 from experiments.ablation.design import Task
 from experiments.build import levels_needed
 from experiments.evaluation import evaluate
@@ -21,22 +23,20 @@ def train_and_caption(task: Task) -> None:
     outcome = Runner(_with_inputs(task.stage)).run()[-1]
     if outcome.key != task.key:
         raise UserError("Its data or a Python file of yours changed while the study ran.")
-    if not task.is_done():
+    if task.split and not task.is_done():
         config, folder = task.stage.config, outcome.folder
-        assert task.split is not None
-        keys = {name: getattr(config, name) for name in ("data", "features", "cache_dir", "encoder_weights", "workers")}
-        keys |= {f"trainer.{name}": value for name, value in hardware(config.trainer).items()}
-        keys |= {"decoder": decoder_of(task.stage), "split": task.split, "output": str(folder.captions(task.split))}
+        keys = {f"trainer.{name}": value for name, value in hardware(config.trainer).items()} | places_of(task.stage)
+        keys |= {"workers": config.workers, "split": task.split, "output": str(folder.captions(task.split))}
         evaluate(folder.path, keys)
 
 
-def decoder_of(stage: Stage) -> str | None:
-    """A decoder of the user's own loads only where their settings name it."""
+def places_of(stage: Stage) -> dict[str, Any]:
+    """Where the study's settings say that things are. A reused stage may have been trained with them elsewhere."""
     first = stage.lineage()[0].config
     assert isinstance(first, XeConfig | RlConfig)
-    if isinstance(first, RlConfig):
-        return first.start_decoder
-    return first.decoder.use if ":" in first.decoder.use else None
+    decoder = first.start_decoder if isinstance(first, RlConfig) else first.decoder.use
+    places = {name: getattr(stage.config, name) for name in ("data", "features", "cache_dir", "encoder_weights")}
+    return places | {"decoder": None if decoder in DECODERS else decoder}
 
 
 def _with_inputs(stage: Stage) -> list[Stage]:

@@ -1,0 +1,1 @@
+"""`captionrl report`: a study or some stages, as one HTML page and as tables."""

@@ -1,0 +1,87 @@
+"""Where the marks of the page's plots lie, in percent of their frames. The browser draws them at any width."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from experiments.report.results import MAIN, Results, RowResult
+
+VALIDATION = f"val/{MAIN}"
+CURVES = ("reward/", "loss/xe", "samples/entropy", "samples/length", "ren/spread")  # by how their names start
+MOST_POINTS = 150
+MARGIN = 0.05
+
+
+class Axis:
+    def __init__(self, values: Iterable[float], margin: float = MARGIN) -> None:
+        finite = [value for value in values if math.isfinite(value)]
+        low, high = min(finite), max(finite)
+        room = (high - low) * margin if high > low else max(abs(low) * MARGIN, 0.001)
+        self.low, self.high = low - room, high + room
+
+    def at(self, value: float) -> float:
+        return round(100 * min(1, max(0, (value - self.low) / (self.high - self.low))), 2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
+        return [(self.at(value), f"{round(value, 10) + 0:,g}") for value in values if self.low <= value <= self.high]
+
+
+@dataclass
+class Line:
+    row: int
+    mean: str  # SVG points
+    band: str  # from the lowest seed to the highest
+
+
+@dataclass
+class Chart:
+    name: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+
+
+def difference_axis(results: Results, metric: str) -> Axis:
+    intervals = [each.intervals[metric] for each in results.comparisons]
+    published = [each.published or 0 for each in results.comparisons if metric == MAIN]
+    return Axis([0, *published, *(end for each in intervals for end in (each.low, each.difference, each.high))])
+
+
+def curve_charts(results: Results) -> list[Chart]:
+    logged = {name for row in results.rows for point in row.first.stage.curves for name in point}
+    names = [VALIDATION, *(name for start in CURVES for name in sorted(logged) if name.startswith(start))]
+    charts = []
+    for name in names:
+        curves = {number: curve for number, row in enumerate(results.rows) if len(curve := _curve(row, name))}
+        if curves:
+            points = np.vstack(list(curves.values()))
+            x, y = Axis(points[:, 0], margin=0.02), Axis(points[:, 1:].ravel())
+            charts.append(Chart(name, x, y, [_line(number, curve, x, y) for number, curve in curves.items()]))
+    return charts
+
+
+def _curve(row: RowResult, name: str) -> np.ndarray:
+    """(points, 4): the step, and the seeds' mean, least and most. Only validation goes back to the earlier stages."""
+    values = defaultdict(list)
+    for run in row.runs.values():
+        before = 0
+        for stage in run.stage.lineage():
+            if name == VALIDATION or stage is run.stage:
+                for point in stage.curves:
+                    if name in point:
+                        values[before + point["step"]].append(point[name])
+            before += stage.own_steps
+    curve = np.array([(step, np.mean(seeds), min(seeds), max(seeds)) for step, seeds in sorted(values.items())])
+    if len(curve) > MOST_POINTS:
+        return np.stack([part.mean(0) for part in np.array_split(curve, MOST_POINTS)])
+    return curve
+
+
+def _line(row: int, curve: np.ndarray, x: Axis, y: Axis) -> Line:
+    mean, least, most = ([f"{x.at(point[0])},{100 - y.at(point[part]):.2f}" for point in curve] for part in (1, 2, 3))
+    return Line(row, " ".join([mean[0], *mean]), " ".join([*least, *most[::-1]]))  # a lone point shows as a dot

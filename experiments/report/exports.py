@@ -1,0 +1,121 @@
+"""The tables for a terminal and as Markdown, LaTeX, CSV and JSON. In each, a name stays text whatever it holds."""
+
+import math
+import re
+from typing import Any
+
+from captionrl.progress import printable
+from experiments.report.results import COMPARED, MAIN, Comparison, Results, RowResult
+from experiments.report.sheets import headline, sheets
+from experiments.tables import csv_bytes, table
+
+# Punctuation with a meaning, what would become a link or an emoji, and what would start a list.
+_MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.|^[-+]")
+_LATEX_MARKS = re.compile(r"[\\&%$#_{}~^<>|\[\]*`\"]|-(?=-)")
+_LATEX_SPELLINGS = {
+    **{mark: f"\\{mark}" for mark in "&%$#_{}"},
+    **{mark: f"{{{mark}}}" for mark in '[]*"'},  # after a line's \\, the first three would be its arguments
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    "-": "-{}",
+}
+
+
+def as_text(results: Results) -> str:
+    parts = [results.subject.title]
+    for sheet in sheets(results):
+        left = [column for column, heading in enumerate(sheet.columns) if heading in sheet.text]
+        parts.append(f"{sheet.caption}\n{table(sheet.spelt(_one_line), left)}")
+    return "\n\n".join([*parts, "\n".join([headline(results), *results.notes()])])
+
+
+def as_markdown(results: Results) -> str:
+    parts = [f"## {markdown_text(results.subject.title)}", headline(results)]
+    for sheet in sheets(results):
+        rule = ["---" if heading in sheet.text else "--:" for heading in sheet.columns]
+        headings, *body = sheet.spelt(markdown_text)
+        lines = (f"| {' | '.join(line)} |" for line in [headings, rule, *body])
+        parts += [markdown_text(sheet.caption), "\n".join(lines)]
+    notes = "\n".join(f"- {markdown_text(note)}" for note in results.notes())
+    return "\n\n".join([*parts, notes]).rstrip() + "\n"
+
+
+def as_latex(results: Results) -> str:
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for number, sheet in enumerate(sheets(results)):
+        caption = " ".join([sheet.caption, *(() if number else results.notes())])
+        cells = sheet.spelt(latex_text, lambda number: number.replace("-", "$-$"))
+        heading, *rows = (" & ".join(line) + r" \\" for line in cells)
+        alignment = "".join("l" if name in sheet.text else "r" for name in sheet.columns)
+        lines += [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{latex_text(caption)}}}"]
+        lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule", *rows]
+        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def as_csv(results: Results) -> bytes:
+    """One line for each row and control, with the numbers in full."""
+    lines: list[dict[str, Any]] = []
+    scored = {row.name: row for row in results.rows}
+    for entry in results.subject.entries:
+        row = scored.get(entry.name)
+        own: dict[str, Any] = {"row": entry.name, "seeds": len(entry.runs), f"paper's {MAIN}": entry.published}
+        if row:
+            own |= {"steps": row.steps, **_mean_scores(row)}
+        lines += [own | _flat(each) for each in results.comparisons if each.row is row] or [own]
+    headings = list(dict.fromkeys(heading for line in lines for heading in line))
+    return csv_bytes([headings, *([line.get(heading) for heading in headings] for line in lines)])
+
+
+def as_json_value(results: Results) -> dict[str, Any]:
+    scored, rows = {row.name: row for row in results.rows}, []
+    for entry in results.subject.entries:
+        row = scored.get(entry.name)
+        runs = [
+            {"seed": seed, "dir": str(run.stage.folder.path.absolute()), "scores": run.scores}
+            for seed, run in (row.runs.items() if row else ())
+        ]
+        own = {"name": entry.name, "steps": row and row.steps, "scores": row and _mean_scores(row), "runs": runs}
+        rows.append(own | {"published": entry.published, "missing": entry.missing})
+    comparisons = [
+        {"row": each.row.name, "control": each.control.name, "seeds": each.intervals[MAIN].seeds}
+        | {"equal_steps": each.equal_steps, "verdict": each.verdict()}
+        | {name: _bounds(each, name) for name in COMPARED}
+        for each in results.comparisons
+    ]
+    about = {"title": results.subject.title, "split": results.subject.split, "images": len(results.images)}
+    return about | {"rows": rows, "comparisons": comparisons, "notes": list(results.notes())}
+
+
+def markdown_text(text: str) -> str:
+    escaped = _MARKDOWN_MARKS.sub(r"\\\g<0>", _one_line(text))
+    return re.sub(r"^(\d+)([.)])(?= )", r"\1\\\2", escaped)
+
+
+def latex_text(text: str) -> str:
+    return _LATEX_MARKS.sub(lambda mark: _LATEX_SPELLINGS[mark[0]], _one_line(text))
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+def _mean_scores(row: RowResult) -> dict[str, float]:
+    return {name: row.mean(name) for name in row.first.scores}
+
+
+def _bounds(comparison: Comparison, metric: str) -> dict[str, float | None]:
+    interval = comparison.intervals[metric]
+    values = {"difference": interval.difference, "low": interval.low, "high": interval.high}
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
+def _flat(comparison: Comparison) -> dict[str, Any]:
+    bounds = {f"{name} {part}": value for name in COMPARED for part, value in _bounds(comparison, name).items()}
+    own = {"control": comparison.control.name, "control's steps": comparison.control.steps}
+    return own | bounds | {"paper's difference": comparison.published, "verdict": comparison.verdict()}

@@ -1,0 +1,151 @@
+"""Scores each row, and compares it with its controls."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from captionrl.errors import UserError
+from captionrl.metrics import score_captions
+from captionrl.metrics.intervals import Interval, image_values, paired_interval
+from datamodules.annotations.entries import normal_name
+from datamodules.prepared import PreparedData
+from datamodules.records import ImageRecord
+from experiments.report.subject import Entry, Subject
+from experiments.report.trained import Trained
+from experiments.runner import DataSets
+
+MAIN = "CIDEr"
+COMPARED = (MAIN, "BLEU-4", "ROUGE-L")
+
+
+@dataclass
+class Run:
+    stage: Trained
+    data: PreparedData
+    captions: list[str]
+    scores: dict[str, float]
+    values: dict[str, np.ndarray]  # of each image, for the metrics that are compared
+
+
+@dataclass
+class RowResult:
+    entry: Entry
+    runs: dict[int, Run]  # by seed
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def first(self) -> Run:
+        return next(iter(self.runs.values()))
+
+    @property
+    def steps(self) -> int:
+        return sum(stage.own_steps for stage in self.first.stage.lineage())
+
+    def mean(self, metric: str) -> float:
+        return float(np.mean([run.scores[metric] for run in self.runs.values()]))
+
+
+@dataclass
+class Comparison:
+    row: RowResult
+    control: RowResult
+    intervals: dict[str, Interval]
+
+    @property
+    def published(self) -> float | None:
+        own, controls = self.row.entry.published, self.control.entry.published
+        return None if own is None or controls is None else own - controls
+
+    @property
+    def same_start(self) -> bool:
+        return self.row.first.stage.unknown_start() == self.control.first.stage.unknown_start()
+
+    @property
+    def equal_steps(self) -> bool:
+        return self.same_start and self.row.steps == self.control.steps
+
+    def outcome(self, metric: str = MAIN) -> str:
+        interval = self.intervals[metric]
+        return "undecided" if interval.includes_zero else "better" if interval.difference > 0 else "worse"
+
+    def verdict(self, metric: str = MAIN) -> str:
+        interval = self.intervals[metric]
+        if interval.low == interval.high == 0:
+            return "no difference on any image"
+        if interval.includes_zero:
+            return "cannot tell: the interval includes zero"
+        doubts = ["on one seed only"] * (interval.seeds == 1) + ["with unequal steps"] * (not self.equal_steps)
+        return ", ".join([self.outcome(metric), *doubts])
+
+
+@dataclass
+class Results:
+    subject: Subject
+    images: list[ImageRecord]
+    rows: list[RowResult]  # those with at least one finished seed
+    comparisons: list[Comparison]
+
+    def notes(self) -> Iterator[str]:
+        """What a reader must know before trusting the table."""
+        for entry in self.subject.entries:
+            for reason in dict.fromkeys(entry.missing.values()):
+                lost = [str(seed) for seed, other in entry.missing.items() if other == reason]
+                yield f"{entry.name}, with seed{'s' * (len(lost) > 1)} {', '.join(lost)}, {reason}"
+        for each in self.comparisons:
+            row, control, seeds = each.row, each.control, each.intervals[MAIN].seeds
+            if not each.same_start:
+                yield f"{row.name} and {control.name} started from different models, whose steps are unknown."
+            elif not each.equal_steps:
+                yield (
+                    f"{row.name} took {row.steps:,} steps and its control {control.name} took {control.steps:,}, "
+                    "so their difference also measures the longer training."
+                )
+            if seeds < max(len(row.runs), len(control.runs)):
+                yield f"{row.name} is compared with {control.name} on only {seeds} of the seeds."
+        if any(each.intervals[MAIN].seeds == 1 for each in self.comparisons):
+            yield "With one seed, an interval covers only the choice of images. Another seed may give another answer."
+
+
+def measure(subject: Subject, data_sets: DataSets) -> Results:
+    stages = [stage for entry in subject.entries for stage in entry.runs.values()]
+    if not stages:
+        reasons = "".join(f"\n  {note}" for note in Results(subject, [], [], []).notes())
+        raise UserError(f"No row has a result.{reasons}")
+    data = {stage: data_sets.read(stage.data_settings()) for stage in stages}
+    images = _common_images(data, subject.split)
+    ids, references = [normal_name(str(image.id)) for image in images], [image.captions for image in images]
+
+    def run(stage: Trained) -> Run:
+        captions = stage.captions(subject.split, ids)
+        scores = score_captions(captions, references)
+        return Run(stage, data[stage], captions, scores.corpus, {name: image_values(scores, name) for name in COMPARED})
+
+    finished = [entry for entry in subject.entries if entry.runs]
+    rows = {entry.name: RowResult(entry, {seed: run(each) for seed, each in entry.runs.items()}) for entry in finished}
+    comparisons = [_compare(row, rows[name]) for row in rows.values() for name in row.entry.controls if name in rows]
+    return Results(subject, images, list(rows.values()), comparisons)
+
+
+def _common_images(data: dict[Trained, PreparedData], split: str) -> list[ImageRecord]:
+    scored = {each: [image for image in each.images if image.split == split] for each in data.values()}
+    described = {each: [(image.id, image.captions) for image in images] for each, images in scored.items()}
+    first, *others = data
+    for stage in others:
+        if described[data[stage]] != described[data[first]]:
+            raise UserError(
+                f"{first.folder.path} and {stage.folder.path} have other {split} images, so they do not compare. "
+                "Leave one out, or score both on the same data with data=PATH."
+            )
+    return scored[data[first]]
+
+
+def _compare(row: RowResult, control: RowResult) -> Comparison:
+    """Runs with one seed share their earlier stages and their batches. With no seed in common, any pairing is fair."""
+    shared = [(run, control.runs[seed]) for seed, run in row.runs.items() if seed in control.runs]
+    pairs = shared or list(zip(row.runs.values(), control.runs.values(), strict=False))
+    differences = {name: np.stack([own.values[name] - other.values[name] for own, other in pairs]) for name in COMPARED}
+    return Comparison(row, control, {name: paired_interval(values) for name, values in differences.items()})

@@ -1,0 +1,93 @@
+"""What a report is about: rows of finished stages, from a study or from folders."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from captionrl.errors import UserError
+from captionrl.progress import notice
+from experiments.ablation.record import RECORD_FILE, StudyRecord
+from experiments.folders import StageFolder
+from experiments.report.trained import Places, Trained
+
+
+@dataclass
+class Entry:
+    name: str
+    runs: dict[int, Trained]  # by seed
+    controls: list[str] = field(default_factory=list)
+    published: float | None = None
+    missing: dict[int, str] = field(default_factory=dict)  # why each other seed has no result
+
+
+@dataclass
+class Subject:
+    title: str
+    source: str | None
+    split: str
+    entries: list[Entry]
+
+
+def subject_of_study(record: StudyRecord, runs_dir: Path, places: Places | Mapping[str, Places]) -> Subject:
+    """`places` holds for all stages, or is given by key."""
+    entries = []
+    for row in record.rows:
+        entry = Entry(row.name, {}, row.controls, row.published)
+        for run in row.runs:
+            folder = StageFolder.find(runs_dir, "", run.key)
+            if folder.result() and (not run.failure or folder.has_captions(record.split)):
+                entry.runs[run.seed] = Trained(folder, places if isinstance(places, Places) else places[run.key])
+            else:
+                entry.missing[run.seed] = f"failed: {run.failure}" if run.failure else "has not finished."
+        entries.append(entry)
+    return Subject(record.title, record.source, record.split, entries)
+
+
+def subject_of_folders(paths: Sequence[Path], split: str, places: Places) -> Subject:
+    """Folders that differ only in their seeds make one row. The first row is the control of the others."""
+    groups: list[tuple[str, dict[int, Trained]]] = []
+    for stage in (Trained(folder, places) for folder in _captioners(paths)):
+        method = stage.method()
+        runs = next((runs for other, runs in groups if other == method and stage.seed not in runs), None)
+        if runs is None:
+            groups.append((method, runs := {}))
+        runs[stage.seed] = stage
+    if not groups:
+        raise UserError("None of these is a finished stage that trains a captioner.")
+    firsts = [next(iter(runs.values())) for _, runs in groups]
+    uses, entries = Counter(stage.name for stage in firsts), list[Entry]()
+    for number, (first, (_, runs)) in enumerate(zip(firsts, groups, strict=True), 1):
+        name = first.name if uses[first.name] == 1 else first.folder.path.absolute().name
+        name += f" ({number})" * any(entry.name == name for entry in entries)
+        entries.append(Entry(name, dict(sorted(runs.items())), [entry.name for entry in entries[:1]]))
+    title = entries[0].name if len(entries) == 1 else f"Compared with {entries[0].name}"
+    return Subject(title, None, split, entries)
+
+
+def _captioners(paths: Sequence[Path]) -> Iterator[StageFolder]:
+    """Passes over what else a pattern such as runs/* brings."""
+    found = {each.resolve(): each for given in paths for each in _stage_folders(given, alone=len(paths) == 1)}
+    for path in found.values():
+        folder = StageFolder(path)
+        if not folder.result():
+            notice(f"Left out {path}, which has not finished.")
+        elif "beam_size" not in folder.config():
+            notice(f"Left out {path}, which trains no captioner.")
+        else:
+            yield folder
+
+
+def _stage_folders(path: Path, alone: bool) -> list[Path]:
+    if not path.exists():
+        raise UserError(f"There is no {path}. Give a study's name, file or folder, or the folders of stages.")
+    if (path / RECORD_FILE).exists():
+        raise UserError(f"{path} is a study. A report takes one study, or any number of stages.")
+    if (path / "run.json").exists():
+        return [path]
+    stages = sorted(record.parent for record in path.glob("*/run.json"))
+    studies = sorted(str(record.parent) for record in path.glob(f"*/{RECORD_FILE}"))
+    if not stages and (alone or not studies):
+        advice = f"Give one study's folder: {', '.join(studies[:6])}" if studies else "Give the folder that holds one."
+        raise UserError(f"{path} is no study or stage. {advice}")
+    return stages

@@ -1,0 +1,106 @@
+"""A finished stage, as its folder tells of it."""
+
+import os
+import tempfile
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from captionrl.checkpoint import Checkpoint
+from captionrl.errors import UserError
+from captionrl.files import value_digest
+from captionrl.networks.decoders import DECODERS
+from datamodules.prepared import DataSettings
+from experiments.evaluation import evaluate
+from experiments.folders import NO_EFFECT, NO_EFFECT_IN_TRAINER, StageFolder
+from experiments.keys import flatten
+from experiments.plan import POLICY
+from experiments.predictions import read_predictions
+
+
+@dataclass
+class Places:
+    """Where things are now, if not where they were in training."""
+
+    data: str | None = None
+    features: str | None = None
+    cache_dir: str | None = None
+    encoder_weights: str | None = None
+    decoder: str | None = None  # file.py:Class; a run's own files are never allowed to name code to run
+
+    def given(self) -> dict[str, str]:
+        return {field.name: value for field in fields(Places) if (value := getattr(self, field.name))}
+
+
+class Trained:
+    def __init__(self, folder: StageFolder, places: Places) -> None:
+        self.folder, self.places = folder, places
+        self.config, self.origin = folder.config(), folder.origin() or {}
+        self.seed = int(self.config["seed"])
+
+    @property
+    def name(self) -> str:
+        return self.folder.path.absolute().name.removesuffix(f"-{self.origin.get('key')}")
+
+    @cached_property
+    def curves(self) -> list[dict[str, float]]:
+        return self.folder.read_curves()
+
+    @property
+    def own_steps(self) -> int:
+        return int(self.curves[-1]["step"]) if self.curves else 0
+
+    @cached_property
+    def inputs(self) -> dict[str, "Trained | str"]:
+        """Those that lie beside it. Of the others, only the key or the checkpoint's digest is known."""
+        runs_dir, keys = self.folder.path.resolve().parent, self.origin.get("inputs", {})
+        folders = {role: StageFolder.find(runs_dir, "", key) for role, key in keys.items()}
+        return {role: Trained(found, Places()) if found.result() else keys[role] for role, found in folders.items()}
+
+    def lineage(self) -> list["Trained"]:
+        start = self.inputs.get(POLICY)
+        return [*start.lineage(), self] if isinstance(start, Trained) else [self]
+
+    def unknown_start(self) -> str | None:
+        """The model that it began from, if that one's steps cannot be counted."""
+        start = self.lineage()[0].inputs.get(POLICY)
+        return start if isinstance(start, str) else None
+
+    def method(self) -> str:
+        """The same for stages that differ only in their seeds."""
+        ignored = {"seed", *(f"trainer.{name}" for name in NO_EFFECT_IN_TRAINER), *NO_EFFECT}
+        ignored -= {field.name for field in fields(DataSettings)} - {"cache_dir"}
+        settings = {key: value for key, value in flatten(self.config) if key not in ignored and value is not None}
+        inputs = {role: each.method() for role, each in self.inputs.items() if isinstance(each, Trained)}
+        return value_digest([settings, inputs])
+
+    def data_settings(self) -> DataSettings:
+        names = [field.name for field in fields(DataSettings)]
+        settings: dict[str, Any] = {name: self.config[name] for name in names if name in self.config}
+        if self.places.data:
+            settings["features"] = None
+        elif (data := Path(settings["data"])).is_absolute() and not data.exists():
+            raise UserError(f"{self.folder.path} was trained on {data}, which is gone. Say where it is with data=PATH.")
+        if not Path(settings["cache_dir"]).expanduser().is_dir():  # the folder came from another machine
+            del settings["cache_dir"]
+        settings |= {name: value for name, value in self.places.given().items() if name in names}
+        return DataSettings(**settings)
+
+    def captions(self, split: str, ids: list[str]) -> list[str]:
+        """One for each image. They are decoded only if the folder does not hold them."""
+        saved = self.folder.captions(split)
+        if self.folder.has_captions(split) and (found := dict(read_predictions(saved))).keys() == set(ids):
+            return [found[image] for image in ids]
+        with tempfile.TemporaryDirectory() as scratch:
+            keep = not self.places.data and os.access(self.folder.path, os.W_OK)  # other data gives other captions
+            path = saved if keep else Path(scratch, saved.name)
+            keys = self.places.given() | {"split": split, "output": str(path)}
+            if self.places.decoder and self._has_built_in_decoder():  # it is meant for other rows
+                del keys["decoder"]
+            evaluate(self.folder.path, keys)
+            found = dict(read_predictions(path))
+        return [found[image] for image in ids]
+
+    def _has_built_in_decoder(self) -> bool:
+        return Checkpoint.load(self.folder.path, self.places.decoder).networks["decoder"].settings.use in DECODERS

@@ -1,0 +1,88 @@
+"""`make test ARGS="tests/metrics/test_intervals.py -s"` prints the coverages that docs/ablations.md gives."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from captionrl.metrics import score_captions
+from captionrl.metrics.bleu import bleu_from_counts
+from captionrl.metrics.intervals import image_values, paired_interval
+from captionrl.metrics.scores import Scores
+
+IMAGES, TRIALS, TRUTH = 100, 2000, 0.3
+SEED_SHARES, NOISE_SHARES = (0, 0.2, 0.5, 0.8, 0.95, 1), (0, 0.5, 1)
+
+
+def simulate(generator, seeds, seed_share, noise_share):
+    """Differences whose mean has variance 1: a share from the seeds, and of the rest a share from single captions."""
+    rest = 1 - seed_share
+    of_seeds = generator.normal(size=(TRIALS, seeds, 1)) * np.sqrt(seed_share * seeds)
+    of_images = generator.laplace(size=(TRIALS, 1, IMAGES)) * np.sqrt(rest * (1 - noise_share) * IMAGES / 2)
+    noise = generator.laplace(size=(TRIALS, seeds, IMAGES)) * np.sqrt(rest * noise_share * IMAGES * seeds / 2)
+    return TRUTH + of_seeds + of_images + noise
+
+
+def coverage(trials, truth=TRUTH):
+    return np.mean([interval.low <= truth <= interval.high for interval in map(paired_interval, trials)])
+
+
+@pytest.mark.parametrize(("seeds", "most"), [(2, 0.99), (3, 0.975), (5, 0.975)])
+def test_coverage_at_every_mix_of_variances(seeds, most):
+    generator = np.random.default_rng(seeds)
+    found = [coverage(simulate(generator, seeds, *mix)) for mix in itertools.product(SEED_SHARES, NOISE_SHARES)]
+    print(f"\n{seeds} seeds: {min(found):.1%} to {max(found):.1%}, {np.mean(found):.1%} on average")
+    assert min(found) > 0.935 and max(found) < most
+
+
+def test_one_seed_covers_only_the_images():
+    generator = np.random.default_rng(1)
+    images_only, half_seeds = (coverage(simulate(generator, 1, share, 0.5)) for share in (0, 0.5))
+    print(f"\n1 seed: {images_only:.1%} if seeds do not matter, {half_seeds:.1%} if they are half of the variance")
+    assert images_only == pytest.approx(0.95, abs=0.015) and half_seeds < 0.87
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (1, 30)], ids=["only seeds differ", "only images differ"])
+def test_with_one_source_of_variance_it_is_students(shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    interval = paired_interval(np.broadcast_to(values, (4, 30)))
+    expected = stats.ttest_1samp(values.ravel(), 0).confidence_interval()
+    assert (interval.low, interval.high) == pytest.approx(tuple(expected))
+
+
+def test_equal_rows_and_a_single_image_decide_nothing():
+    assert paired_interval(np.zeros((3, 10))).includes_zero
+    assert paired_interval(np.ones((3, 1))).includes_zero
+
+
+def test_image_values_average_to_the_corpus_scores():
+    references = [["a dog runs on the grass"], ["two cats sleep on a red sofa"], ["a man rides a brown horse"]]
+    scores = score_captions(["a dog runs on the beach", "two cats", "a man rides a brown horse today"], references)
+    assert np.mean(scores.per_image["BLEU-4"]) != pytest.approx(scores.corpus["BLEU-4"], abs=0.01)
+    for name in ("BLEU-4", "ROUGE-L", "CIDEr"):
+        assert image_values(scores, name).mean() == pytest.approx(scores.corpus[name])
+
+
+def test_coverage_of_corpus_bleu():
+    """Two models' counts on a population of images, of which each trial draws a test set."""
+    generator, population = np.random.default_rng(0), 20_000
+    ease = generator.beta(4, 3, population)
+
+    def counts(skill):
+        totals = generator.integers(6, 14, population)[:, None] - np.arange(4)
+        matched = generator.binomial(totals, (skill * ease[:, None]) ** np.arange(1, 5))
+        return torch.from_numpy(np.column_stack([matched, totals, np.full(population, 10)])).double()
+
+    def bleu(of):
+        return bleu_from_counts(of.sum(0))[3].item()
+
+    def values(of):
+        return image_values(Scores({"BLEU-4": bleu(of)}, bleu_counts=of), "BLEU-4")
+
+    first, second = counts(1), counts(0.9)
+    draws = generator.integers(population, size=(1000, 200))
+    found = coverage([(values(first[draw]) - values(second[draw]))[None] for draw in draws], bleu(first) - bleu(second))
+    print(f"\nBLEU-4: {found:.1%}")
+    assert found == pytest.approx(0.95, abs=0.02)
