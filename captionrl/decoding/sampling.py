@@ -21,18 +21,18 @@ class Samples(NamedTuple):
 
 def sample(decoder: Decoder, features: Features, per_image: int, max_length: int) -> Samples:
     head, rows = decoder.head, Rows.every(image_count(features), per_image, device_of(features))
-    softmaxes = head.weight.new_empty(len(rows) * max_length, head.out_features)  # kept for the backward pass
+    softmaxes = head.buffer(len(rows) * max_length)  # kept for the backward pass
     outputs: list[Tensor] = []
 
     def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
         step, filled = decoder.step(memory, rows, words, state), sum(map(len, outputs))
         outputs.append(step.output)
-        return draw(torch.softmax(head.logits(step.output), 1, out=softmaxes[filled : filled + len(rows)])), step.state
+        return draw(head.probabilities(step.output, softmaxes[filled : filled + len(rows)])), step.state
 
     with shared_weight_gradients(decoder):
         memory = decoder.encode(features)
         tokens = unroll(next_words, rows, decoder.start(memory, rows), max_length)
     position, slot = (tokens.T != PAD).nonzero(as_tuple=True)  # the order in which the steps made them
-    log_probs = head.log_prob(torch.cat(outputs), tokens[slot, position], softmaxes[: len(slot)])
+    log_probs = head.log_prob(torch.cat(outputs), tokens[slot, position], softmaxes[: len(slot), : head.out_features])
     padded = log_probs.new_zeros(tokens.shape).index_put((slot, position), log_probs)
     return Samples(tokens.unflatten(0, (-1, per_image)), padded.unflatten(0, (-1, per_image)))

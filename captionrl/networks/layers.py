@@ -108,7 +108,8 @@ class AdditiveAttention(nn.Module):
 
     def weights(self, attended: Attended, rows: Rows, hidden: Tensor) -> Tensor:  # (N, K)
         # tanh(x) = 2·sigmoid(2x) − 1, and the softmax cancels the constant. The sum is built in one buffer.
-        scores = rows.of(attended.keys).add_(self.query(hidden)[:, None], alpha=2).sigmoid_() @ (2 * self.score)
+        squashed = rows.of(attended.keys).add_(self.query(hidden)[:, None], alpha=2).sigmoid_()
+        scores = (squashed @ (2 * self.score).expand(len(rows), -1)[..., None])[..., 0]  # batched, to use every thread
         if attended.level.mask is not None:
             scores = scores.masked_fill(~rows.of(attended.level.mask), -torch.inf)
         return scores.softmax(1)

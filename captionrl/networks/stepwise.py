@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captionrl.networks.products import compute_dtype, linear, product
+
 Notes = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
 
 
@@ -23,12 +25,6 @@ class _Tape(NamedTuple):
     bias: Tensor | None
 
 
-def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The type that autocast would give a matrix product with `weight`."""
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-
-
 class StepLinear(nn.Linear):
     """For (N, D) inputs."""
 
@@ -36,7 +32,7 @@ class StepLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.tape is None:
-            return super().forward(inputs)
+            return (F.linear if torch.is_grad_enabled() else linear)(inputs, self.weight, self.bias)
         return _LinearStep.apply(inputs.to(self.tape.weight.dtype), self.tape.link, self.tape)
 
     def open_tape(self) -> None:
@@ -101,13 +97,13 @@ class _LinearStep(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, link: Tensor, tape: _Tape) -> Tensor:
         ctx.notes = tape.notes
         ctx.save_for_backward(inputs, tape.weight)
-        return F.linear(inputs, tape.weight, tape.bias)
+        return linear(inputs, tape.weight, tape.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         inputs, weight = ctx.saved_tensors
         ctx.notes.append((inputs.detach(), gradient))
-        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None
+        return product(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _EmbeddingStep(torch.autograd.Function):

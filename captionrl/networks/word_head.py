@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captionrl.networks.stepwise import compute_dtype
+from captionrl.networks.products import compute_dtype, linear
 from captionrl.text.special import BOS, PAD, UNK
+
+
+ALIGNMENT = 16  # a product into rows that start on cache lines is a third faster
 
 
 class WordHead(nn.Linear):
@@ -25,7 +27,19 @@ class WordHead(nn.Linear):
     @torch.no_grad()
     def logits(self, outputs: Tensor, ban: bool = True) -> Tensor:
         """(N, V), in full precision. `ban` rules out the tokens that are never generated."""
-        return F.linear(outputs, self.weight, self.bias + self.ban if ban else self.bias).to(self.weight.dtype)
+        return linear(outputs, self.weight, self.bias + self.ban if ban else self.bias).to(self.weight.dtype)
+
+    def buffer(self, rows: int) -> Tensor:
+        """Room for that many rows of `probabilities`."""
+        return self.weight.new_empty(rows, self.out_features + -self.out_features % ALIGNMENT)
+
+    @torch.no_grad()
+    def probabilities(self, outputs: Tensor, buffer: Tensor, ban: bool = True) -> Tensor:
+        """The (N, V) softmax of `logits`, made in `buffer` and in no other memory."""
+        real = linear(outputs, self.weight, self.bias + self.ban if ban else self.bias, buffer[:, : self.out_features])
+        buffer[:, self.out_features :] = -torch.inf
+        torch.softmax(buffer, 1, out=buffer)
+        return real
 
     def log_prob(self, outputs: Tensor, words: Tensor, probabilities: Tensor) -> Tensor:
         """log p(word) with its gradient, from the (N, V) softmax that the caller already has. That is overwritten."""

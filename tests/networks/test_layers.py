@@ -6,10 +6,23 @@ from captionrl.features import GRID, Level
 from captionrl.networks.base import Shapes
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import AdditiveAttention, Dropout, ImageMap, LSTMCell
+from captionrl.networks.products import FEW_ROWS, linear, product
 from captionrl.networks.rows import Rows
+from captionrl.networks.word_head import WordHead
 from captionrl.text.special import BOS, EOS, UNK
 from tests import parts
 from tests.parts import A, B, C
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("rows", [1, 7, FEW_ROWS, FEW_ROWS + 1])
+@pytest.mark.parametrize("words", [21, 22])
+def test_every_form_of_the_product_equals_torchs(monkeypatch, threads, rows, words):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    head, inputs = WordHead(6, words).requires_grad_(False), torch.randn(rows, 6)
+    assert_close(linear(inputs, head.weight, head.bias), head(inputs))
+    assert_close(linear(inputs, head.weight, None), product(inputs, head.weight.T))
+    assert_close(head.probabilities(inputs, head.buffer(rows), ban=False), head(inputs).softmax(1))
 
 
 def test_lstm_cell_equals_torchs():

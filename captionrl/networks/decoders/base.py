@@ -85,8 +85,11 @@ class Decoder(Network, ABC):
             outputs = self._stepped_outputs(features, captions, packed, own_words)
         else:
             outputs = self.outputs(features, captions, packed)
-        words, logits = packed.pack(captions), self.head.logits(outputs, ban)
-        log_probs = self.head.log_prob(outputs, words, torch.softmax(logits, 1, out=logits))
+        words, probabilities = (
+            packed.pack(captions),
+            self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban),
+        )
+        log_probs = self.head.log_prob(outputs, words, probabilities)
         if smoothing:
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
         return packed.unpack(log_probs).view(captions.shape)
