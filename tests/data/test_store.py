@@ -1,6 +1,7 @@
 import errno
 import os
 import pickle
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +15,7 @@ from datamodules import extraction
 from datamodules.digests import content_digests
 from datamodules.extraction import Share, extract
 from datamodules.records import ImageRecord
-from datamodules.store import FeatureStore
+from datamodules.store import RECORD, FeatureStore, _Index
 
 SPEC = EncoderSpec(PATCHES)
 
@@ -45,6 +46,21 @@ def test_a_torn_write_does_not_count(tmp_path, file):
     assert len(store.digests(GRID)) == 2
     store.append(SPEC, image(2))
     assert_holds(store, range(3))
+
+
+def test_an_index_is_read_once_and_follows_other_writers(tmp_path, monkeypatch):
+    store, parsed, extend = FeatureStore(tmp_path / "store"), [], _Index.extend
+    with monkeypatch.context() as patch:
+        patch.setattr(_Index, "extend", lambda index, data: (parsed.append(len(data)), extend(index, data)))
+        for number in range(10):
+            store.append(SPEC, image(number))
+        assert_holds(store, range(10))
+    assert sum(parsed) == 10 * RECORD.itemsize
+    FeatureStore(store.folder).append(SPEC, image(10))
+    assert_holds(store, range(11))
+    shutil.rmtree(store.folder)
+    FeatureStore(store.folder).append(SPEC, {k: v for number in range(20, 35) for k, v in image(number).items()})
+    assert_holds(store, range(20, 35))
 
 
 def test_a_full_disk_corrupts_nothing(tmp_path, monkeypatch):
