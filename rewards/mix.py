@@ -1,6 +1,7 @@
 """A weighted sum of rewards, each of which is checked before it can reach a gradient."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,8 @@ class RewardMix:
 
 @torch.no_grad()
 def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
-    with blamed(f"The reward '{name}'"):
+    built_in = str(getattr(reward, "__module__", "")).startswith(f"{__package__}.")  # its faults keep their traceback
+    with nullcontext() if built_in else blamed(f"The reward '{name}'"):
         result = reward(rollout)
     try:
         values = result.copy() if isinstance(result, np.ndarray) else result  # torch refuses reversed strides

@@ -133,3 +133,11 @@ def test_a_users_reward_sees_one_entry_per_caption_and_weights_apply_as_written(
 def test_a_bad_reward_is_named(reward, message):
     with pytest.raises(UserError, match=f"'mine'.*{message}"):
         RewardMix({"mine": Term(reward, 1)})(Data(DOGS).rollout({0: ["a dog"], 2: ["two cats"]}))
+
+
+@pytest.mark.parametrize("name", ["cider", "bleu"])
+def test_a_fault_in_a_built_in_reward_keeps_its_traceback(name, monkeypatch):
+    data = Data(DOGS)
+    monkeypatch.setattr("rewards.overlap._arguments", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        RewardMix({name: Term(data.reward(name), 1)})(data.rollout({0: ["a dog"]}))
