@@ -44,8 +44,8 @@ def _create(name: str, weights: str | None, **options: Any) -> Any:
     if ":" not in name and not timm.is_model(name):
         raise unknown("encoder", name, timm.list_models() + timm.list_pretrained())
     if weights and weights.startswith(HUB):
-        repository, _, file = weights.removeprefix(HUB).rpartition("/")
-        options["pretrained_cfg_overlay"] = {"hf_hub_id": repository, "hf_hub_filename": file}
+        owner, repository, file = weights.removeprefix(HUB).split("/", 2)
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{owner}/{repository}", "hf_hub_filename": file}
     elif weights not in (None, RANDOM_WEIGHTS):
         options["pretrained_cfg_overlay"] = {"file": weights}
     try:

@@ -1,5 +1,6 @@
 """From pictures to features, the same way for the feature store and for a user's photo."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -50,6 +51,8 @@ class EncoderSpec:
         return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
 
     def with_weights(self, weights: str | None) -> "EncoderSpec":
+        if weights and weights.startswith(HUB) and not re.fullmatch(f"{HUB}[^/]+/[^/]+/.+", weights):
+            raise UserError(f"Name a file on the hub as {HUB}OWNER/REPOSITORY/FILE, not {weights}.")
         if weights is None or weights == RANDOM_WEIGHTS or weights.startswith(HUB):
             return replace(self, weights=weights, weights_digest=None)
         path = Path(weights).expanduser().resolve()
