@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from captionrl.features import Features
+from datamodules.records import ImageFiles
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Batch:
     texts: list[list[str]]  # the references as written
     all_references: Tensor  # (images on all ranks, R, L)
     share: slice
+    files: ImageFiles | None = None  # ready features have none
 
     def __len__(self) -> int:
         return len(self.image_ids)

@@ -53,7 +53,7 @@ class CaptionDataModule(pl.LightningDataModule):
             extract(data.store, data.encoder, readable, stored, fabric.device, Share())
         usable = {i: data.digests[i] for images in self.splits.values() for i in images}
         levels = {level: data.store.reader(level, usable) for level in self.levels}
-        self.reader = BatchReader(data.images, data.corpus, levels)
+        self.reader = BatchReader(data.images, data.corpus, levels, data.files)
 
     def _leave_out(self, unreadable: dict[str, str]) -> None:
         """A few damaged training images are left out. Any other would change a score, and stops the run."""

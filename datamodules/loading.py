@@ -15,7 +15,7 @@ from captionrl.errors import UserError
 from datamodules.batch import Batch
 from datamodules.corpus import Corpus
 from datamodules.extraction import Share
-from datamodules.records import ImageRecord
+from datamodules.records import ImageFiles, ImageRecord
 from datamodules.store import LevelReader
 
 
@@ -33,8 +33,14 @@ START = Place(0, 0)
 
 
 class BatchReader(Dataset[Batch]):
-    def __init__(self, images: Sequence[ImageRecord], corpus: Corpus, levels: Mapping[str, LevelReader]) -> None:
-        self.images, self.corpus, self.levels = images, corpus, levels
+    def __init__(
+        self,
+        images: Sequence[ImageRecord],
+        corpus: Corpus,
+        levels: Mapping[str, LevelReader],
+        files: ImageFiles | None = None,
+    ) -> None:
+        self.images, self.corpus, self.levels, self.files = images, corpus, levels, files
 
     @torch.autocast("cpu", enabled=False)  # a step may read batches too, and bf16 autocast cannot stack float16
     def __getitem__(self, draw: Draw) -> Batch:
@@ -46,6 +52,7 @@ class BatchReader(Dataset[Batch]):
             texts=[self.images[i].captions for i in mine],
             all_references=self.corpus.references(torch.tensor(draw.images)),
             share=draw.share,
+            files=self.files and self.files.of(mine),
         )
 
 

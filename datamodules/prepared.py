@@ -11,6 +11,7 @@ from captionrl.settings import require_range
 from datamodules.corpus import Corpus
 from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES
+from datamodules.records import ImageFiles
 from datamodules.scenes import SCENES, write_scenes
 from datamodules.sources import DEFAULT_CACHE_DIR, existing_path, load_dataset
 from datamodules.store import FeatureStore
@@ -62,6 +63,12 @@ class PreparedData:
     def encoder(self) -> EncoderSpec:
         """With its transform, once anything has been extracted."""
         return replace(self.store.encoder or self.spec, weights=self.spec.weights)
+
+    @property
+    def files(self) -> ImageFiles | None:
+        if self.spec.name == READY:
+            return None
+        return ImageFiles([image.path for image in self.images], self.digests, self.cache_dir)
 
     @cached_property
     def corpus(self) -> Corpus:

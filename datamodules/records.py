@@ -1,7 +1,10 @@
 """What every annotation reader returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from captionrl.errors import UserError
 
 SPLITS = ("train", "val", "test")
 ALL = "all"  # for `evaluate`: every image, whatever its split
@@ -13,6 +16,24 @@ class ImageRecord:
     path: Path  # the image, or the file that holds its ready features
     captions: list[str]  # as written
     split: str
+
+
+@dataclass(slots=True)
+class ImageFiles:
+    """For a reward or a metric that looks at the pictures themselves."""
+
+    paths: list[Path]
+    digests: list[str]  # of their contents
+    cache_dir: Path
+
+    def of(self, images: Sequence[int]) -> "ImageFiles":
+        return ImageFiles([self.paths[i] for i in images], [self.digests[i] for i in images], self.cache_dir)
+
+
+def require_images(files: ImageFiles | None) -> ImageFiles:
+    if files is None:
+        raise UserError("CLIP's scores need the image files, and this data has only ready features.")
+    return files
 
 
 @dataclass(slots=True)

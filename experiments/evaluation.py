@@ -11,12 +11,14 @@ from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
 from captionrl.files import file_digest, value_digest, write_json
 from captionrl.metrics import DEFAULT_METRICS
-from captionrl.metrics.scores import parse_metrics
+from captionrl.metrics.clip import ClipSpec
+from captionrl.metrics.scores import IMAGE_METRICS, parse_metrics, text_metrics
 from captionrl.progress import notice
 from captionrl.settings import require_range
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import ALL, SPLITS
+from experiments.clip_scores import ClipJudge
 from experiments.inference import ModelKeys
 from experiments.keys import apply
 from experiments.launch import launch, make_trainer
@@ -29,6 +31,8 @@ from lightning_modules.captioning import CaptioningModule
 class EvaluateKeys(ModelKeys):
     split: str = "test"
     metrics: str = ",".join(DEFAULT_METRICS)
+    clip_model: str | None = None  # for clipscore and refclipscore, as for those rewards
+    clip_weights: str | None = None
     output: str | None = None  # the results file; by default beside the checkpoint
     data: str | None = None  # these three default to the training's
     features: str | None = None
@@ -38,6 +42,8 @@ class EvaluateKeys(ModelKeys):
 
     def __post_init__(self) -> None:
         require_range(self, "seed", "workers", low=0)
+        if self.clip_model or self.clip_weights:
+            ClipSpec.named(self.clip_model, self.clip_weights)
         if self.split not in (*SPLITS, ALL):
             raise unknown("split", self.split, (*SPLITS, ALL))
         if self.output and not self.output.lower().endswith(".json"):  # so it is never a model or a folder
@@ -49,7 +55,8 @@ class EvaluateKeys(ModelKeys):
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
-    module = CaptioningModule(model, OptimiserSettings(), parse_metrics(keys.metrics))
+    metrics = parse_metrics(keys.metrics, with_images=True)
+    module = CaptioningModule(model, OptimiserSettings(), text_metrics(metrics))
     trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
 
     data, split = PreparedData(_data_settings(model, keys), keys.split), "test" if keys.split == ALL else keys.split
@@ -66,6 +73,11 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     trainer.validate(module, datamodule=datamodule, verbose=False)
 
     assert module.report is not None
+    _, captions, references = zip(*module.captioned.values(), strict=True)
+    if with_images := [metric for metric in metrics if metric in IMAGE_METRICS]:
+        files = data.files and data.files.of(list(module.captioned))
+        judge = ClipJudge(with_images, fabric.device, datamodule.share, keys.clip_model, keys.clip_weights)
+        module.report.add(judge.score(captions, references, lambda: files))
     if fabric.is_global_zero:
         for line in [*data.notices, *module.report.notes]:
             notice(line)
@@ -78,7 +90,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
             if keys.output:
                 raise
             notice(f"The captions were not saved to {path}: {error.strerror}. Name a file with output=FILE.")
-    return module.scores
+    return module.report.corpus
 
 
 def _data_settings(model: Checkpoint, keys: EvaluateKeys) -> DataSettings:

@@ -2,15 +2,16 @@
 
 import csv
 import io
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
 from captionrl.files import atomic_write, write_json
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
-from captionrl.metrics.scores import DEFAULT_METRICS, Scores, parse_metrics, score_captions
+from captionrl.metrics.scores import DEFAULT_METRICS, IMAGE_METRICS, Scores, parse_metrics, score_captions, text_metrics
 from datamodules.annotations import collection_paused, read_references
 from datamodules.annotations.entries import SPLIT_WORDS, count, first_few
 from datamodules.records import ImageRecord
@@ -49,9 +50,10 @@ def score_files(
 
     Every reference image of `split` needs exactly one prediction. Without `split`, that goes for each split that has
     any prediction. `subset` scores only the images that have one. `against` is a second results file for the same
-    images, compared by a paired bootstrap. `metrics` is as in `captionrl.metrics.score_captions`.
+    images, compared by a paired bootstrap. `metrics` is as in `captionrl.metrics.score_captions`, and may also name
+    clipscore and refclipscore, for which the images must lie where training would find them.
     """
-    metrics = parse_metrics(metrics)
+    metrics = parse_metrics(metrics, with_images=True)
     with collection_paused():
         records = read_references(Path(references_path))
         captions = captions_by_id(Path(predictions_path), records)
@@ -64,7 +66,8 @@ def score_files(
             rivals = captions_by_id(Path(against), records)
             _require_all(chosen, rivals, against, "A comparison needs the same images in both files.")
 
-        scores = _score(chosen, captions, metrics)
+        score = _scorer(chosen, metrics, Path(references_path))
+        scores = score(captions)
         result = FileScores(
             corpus=scores.corpus,
             per_image={
@@ -77,14 +80,28 @@ def score_files(
             notes=notes + scores.notes,
         )
         if against is not None:
-            rival_scores = _score(chosen, rivals, metrics)
+            rival_scores = score(rivals)
             result.against, result.comparison = rival_scores.corpus, paired_bootstrap(scores, rival_scores)
             result.notes += [f"{against}: {note}" for note in rival_scores.notes if note not in scores.notes]
     return result
 
 
-def _score(records: list[ImageRecord], captions: dict[int | str, str], metrics: list[str]) -> Scores:
-    return score_captions([captions[record.id] for record in records], [record.captions for record in records], metrics)
+def _scorer(records: list[ImageRecord], metrics: list[str], source: Path) -> Callable[[dict[int | str, str]], Scores]:
+    """Scores captions by image id. CLIP is loaded and the images are found once, however many files are scored."""
+    references, judge = [record.captions for record in records], None
+    if with_images := [metric for metric in metrics if metric in IMAGE_METRICS]:
+        from experiments.clip_scores import ClipJudge, find_image_files  # text alone does not wait for these imports
+
+        judge, find_files = ClipJudge(with_images), cache(partial(find_image_files, source, records))
+
+    def score(by_id: dict[int | str, str]) -> Scores:
+        captions = [by_id[record.id] for record in records]
+        scores = score_captions(captions, references, text_metrics(metrics))
+        if judge:
+            scores.add(judge.score(captions, references, find_files))
+        return scores
+
+    return score
 
 
 def _choose_images(

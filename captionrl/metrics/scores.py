@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from captionrl.errors import unknown
+from captionrl.errors import UserError, unknown
 from captionrl.metrics import java
 from captionrl.metrics.bleu import bleu_from_counts
 from captionrl.metrics.corpus import Corpus
 from captionrl.metrics.diagnostics import describe
 
 METRICS = ("bleu", "meteor", "rouge", "cider", "spice")
+IMAGE_METRICS = {"clipscore": "CLIPScore", "refclipscore": "RefCLIPScore"}  # they need more than text
 DEFAULT_METRICS = ("bleu", "rouge", "cider")
 BLEU_NAMES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4")
 ONE_IMAGE_NOTE = "CIDEr is always 0 for one image: it weighs words by how rare they are among the images scored."
@@ -26,6 +27,12 @@ class Scores:
     notes: list[str] = field(default_factory=list)
     # Corpus BLEU is no mean of per-image values, so resampling images needs each image's counts.
     bleu_counts: Tensor | None = field(default=None, repr=False, compare=False)
+
+    def add(self, other: "Scores") -> None:
+        """Take in other metrics of the same captions."""
+        self.corpus |= other.corpus
+        self.per_image |= other.per_image
+        self.notes += other.notes
 
 
 def score_captions(
@@ -59,13 +66,20 @@ def score_captions(
     return scores
 
 
-def parse_metrics(metrics: Iterable[str] | str) -> list[str]:
+def parse_metrics(metrics: Iterable[str] | str, with_images: bool = False) -> list[str]:
     """The metrics that were asked for, in the order of the usual table."""
     names = [name.strip().lower() for name in (metrics.split(",") if isinstance(metrics, str) else metrics)]
+    known = (*METRICS, *IMAGE_METRICS)
     for name in names:
-        if name not in METRICS:
-            raise unknown("metric", name, METRICS)
-    return [name for name in METRICS if name in names]
+        if name not in known:
+            raise unknown("metric", name, known)
+        if name in IMAGE_METRICS and not with_images:
+            raise UserError(f"{name} needs the images. Use captionrl.metrics.modules.{IMAGE_METRICS[name]}.")
+    return [name for name in known if name in names]
+
+
+def text_metrics(metrics: Iterable[str]) -> list[str]:
+    return [name for name in metrics if name in METRICS]
 
 
 def _notes(corpus: Corpus) -> list[str]:

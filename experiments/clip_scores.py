@@ -1,0 +1,81 @@
+"""The metrics of `evaluate` and `score` that look at the images."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from captionrl.captioner import pick_device
+from captionrl.distributed import gather_objects
+from captionrl.errors import UserError
+from captionrl.metrics.clip import ClipSpec
+from captionrl.metrics.scores import IMAGE_METRICS, Scores
+from captionrl.progress import track
+from datamodules.annotations import read_annotations
+from datamodules.annotations.entries import count, first_few
+from datamodules.clip_store import StoredClip, stored_clip
+from datamodules.digests import content_digests
+from datamodules.extraction import Share
+from datamodules.locating import locate_images, search_roots
+from datamodules.records import ImageFiles, ImageRecord, require_images
+from datamodules.sources import DEFAULT_CACHE_DIR
+
+IMAGES_AT_ONCE = 128
+
+
+@dataclass
+class ClipJudge:
+    metrics: Sequence[str]  # out of IMAGE_METRICS
+    device: torch.device = field(default_factory=lambda: pick_device(None))
+    share: Share = field(default_factory=Share)
+    model: str | None = None
+    weights: str | None = None
+
+    @cached_property
+    def clip(self) -> StoredClip:
+        return stored_clip(ClipSpec.named(self.model, self.weights))
+
+    def score(
+        self, captions: Sequence[str], references: Sequence[Sequence[str]], find_files: Callable[[], ImageFiles | None]
+    ) -> Scores:
+        """The ranks share the work. If it cannot be done, a note says why."""
+        names = [IMAGE_METRICS[metric] for metric in self.metrics]
+        values, failure = {}, None
+        try:
+            values = self._score_share(captions, references, require_images(find_files()))
+        except UserError as error:
+            failure = str(error)
+        if failure := next(filter(None, gather_objects(failure)), None):
+            return Scores(notes=[f"{name} was left out: {failure}" for name in names])
+        values = {key: value for part in gather_objects(values) for key, value in part.items()}
+        per_image = {name: [values[name, image] for image in range(len(captions))] for name in names}
+        return Scores({name: fmean(each) for name, each in per_image.items()}, per_image)
+
+    def _score_share(
+        self, captions: Sequence[str], references: Sequence[Sequence[str]], files: ImageFiles
+    ) -> dict[tuple[str, int], float]:
+        values = {}
+        starts = range(0, len(captions), IMAGES_AT_ONCE)[self.share.rank :: self.share.ranks]
+        for start in track(starts, "Scoring with CLIP", len(starts), quiet=self.share.rank > 0 or len(starts) < 2):
+            some = range(start, min(start + IMAGES_AT_ONCE, len(captions)))
+            for metric in self.metrics:
+                own = [references[image] for image in some] if metric == "refclipscore" else None
+                scores = self.clip.score([captions[image] for image in some], files.of(some), own, self.device).tolist()
+                values.update({(IMAGE_METRICS[metric], image): scores[image - start] for image in some})
+        return values
+
+
+def find_image_files(references: Path, records: Sequence[ImageRecord]) -> ImageFiles:
+    """The files of these records out of `references`. The other images need not be there."""
+    by_id = {entry.id: entry for entry in read_annotations(references).entries}
+    entries = [by_id[record.id] for record in records]
+    for root in search_roots(references.absolute()):
+        if any(found := locate_images(entries, root)):
+            break
+    if missing := [entry.name for entry, path in zip(entries, found, strict=True) if not path]:
+        raise UserError(f"found no file in {root} for {count(len(missing), 'image')}: {first_few(missing)}.")
+    paths, cache_dir = [Path(path) for path in found if path], Path(DEFAULT_CACHE_DIR).expanduser()
+    return ImageFiles(paths, content_digests(paths, cache_dir), cache_dir)
