@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf
+RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf rl-best
 STUDY ?= rewards
 KEYS = $(if $(DATA),"data=$(DATA)") $(ARGS)
 
@@ -14,7 +14,7 @@ help:
 	@echo 'make ablate [STUDY=...] [DATA=...] [ARGS=...]   compare rows over several seeds'
 	@echo 'make test      run the tests'
 	@echo 'make lint      ruff, mypy and import-linter'
-	@echo 'make bench     time preparation and start-up on generated data of the size of COCO'
+	@echo 'make bench     time every stage and command on generated data'
 	@echo 'make install   only create .venv, as every other target does on first use'
 
 install: $(READY)
@@ -31,7 +31,7 @@ ablate: $(READY)
 	$(BIN)/captionrl ablate $(STUDY) $(KEYS)
 
 bench: $(READY)
-	$(BIN)/python benchmarks/coco_scale.py $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)

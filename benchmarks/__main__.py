@@ -1,0 +1,43 @@
+"""Times captionrl on generated data and prints Markdown tables. docs/speed.md gives the method."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import coco_scale, commands, steps, versus
+from benchmarks.measure import isolated
+from benchmarks.workload import write_workload
+
+SECTIONS = {
+    "steps": steps.time_steps,
+    "commands": commands.time_commands,
+    "extraction": commands.time_extraction,
+    "scale": coco_scale.time_preparation,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="the sections to run")
+    parser.add_argument("--peer", type=Path, help="a checkout of ImageCaptioning.pytorch, to time beside ours")
+    parser.add_argument("--steps", type=int, default=10, help="timed steps in each measurement")
+    parser.add_argument("--turns", type=int, default=1, help="times that the peer and we take turns")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--precision", choices=("32-true", "bf16-mixed"), default="32-true")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the generated data and models for next time")
+    arguments = parser.parse_args()
+    os.environ.setdefault("WANDB_MODE", "offline")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (arguments.keep or Path(scratch)).resolve()
+        bench = steps.Bench(folder, arguments.steps, arguments.device, arguments.precision)
+        if not (folder / "data" / "dataset_coco.json").exists():
+            isolated(write_workload, folder / "data")
+        if arguments.peer:
+            versus.compare(bench, arguments.peer, arguments.turns)
+        for name in arguments.only:
+            SECTIONS[name](bench)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The same work done by the peer and by us, in turns."""
+
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from statistics import fmean, median
+
+import torch
+
+from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
+from benchmarks.peer import MODELS, Peer, PeerBatch, silenced
+from benchmarks.steps import BATCHES, STILL, WARM_UP, WARMING, Bench, Timing, time_stage
+from captionrl.checkpoint import Checkpoint
+from captionrl.decoding import DecodeSettings, decode, sample
+from captionrl.features import GRID, POOLED
+from datamodules.datamodule import CaptionDataModule
+from experiments.plan import plan
+from experiments.runner import Runner
+from rewards.registry import REWARDS, RewardSettings
+from rewards.rollout import Rollout
+
+
+def compare(bench: Bench, checkout: Path, turns: int) -> None:
+    for decoder in MODELS:
+        isolated(warm_peer, bench, checkout, decoder)
+    header("step", "images", "words: peer, ours", "peer", "ours", "times as fast", "peak memory: peer, ours")
+    for method, decoder in ((method, decoder) for method in ("SCST", "XE") for decoder in MODELS):
+        stage = isolated(bench.stage, method, decoder)
+        for images in BATCHES:
+            pairs = [
+                (
+                    isolated(time_peer, bench, checkout, method, decoder, images),
+                    isolated(time_stage, bench, *stage, images),
+                )
+                for _ in range(turns)
+            ]
+            peer, ours = (sorted(side)[(turns - 1) // 2] for side in zip(*pairs, strict=True))
+            words = f"{peer.words:.1f}, {ours.words:.1f}" if peer.words else ""
+            memory = f"{peer.megabytes:.0f}, {ours.megabytes:.0f} MB"
+            row(f"{method}, {decoder}", images, words, *_times(peer.seconds, ours.seconds), memory)
+    header("work", "images", "peer", "ours", "times as fast")
+    for decoder in MODELS:
+        isolated(compare_parts, bench, checkout, decoder)
+
+
+def _load(bench: Bench, checkout: Path, decoder: str, images: int) -> tuple[Peer, CaptionDataModule]:
+    runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
+    data = runner.builder(runner.stages[0]).datamodule([POOLED] if decoder == "cnn-rnn" else [POOLED, GRID])
+    peer = Peer(checkout, data.data, decoder, bench.device)
+    if (weights := bench.folder / f"peer-{decoder}.pt").exists():
+        peer.model.load_state_dict(torch.load(weights, mmap=True))
+    return peer, data
+
+
+def warm_peer(bench: Bench, checkout: Path, decoder: str) -> None:
+    """As `Bench.policy` does for ours."""
+    if not (weights := bench.folder / f"peer-{decoder}.pt").exists():
+        peer, data = _load(bench, checkout, decoder, WARMING.images)
+        for step, batch in enumerate(islice(data.train_dataloader(), WARMING.steps)):
+            peer.set_rate(2 * WARMING.rate * min((step + 1) / 5, 1 - step / WARMING.steps))
+            peer.step(peer.batch(batch), scst=False)
+        torch.save(peer.model.state_dict(), weights)
+
+
+def time_peer(bench: Bench, checkout: Path, method: str, decoder: str, images: int) -> Timing:
+    idle, (peer, data), seconds = peak_megabytes(), _load(bench, checkout, decoder, images), []
+    peer.load_document_frequencies()
+    peer.set_rate(STILL)
+    with torch.autocast(bench.device, torch.bfloat16, enabled="bf16" in bench.precision):
+        for batch in map(peer.batch, islice(data.train_dataloader(), WARM_UP + bench.steps)):
+            start = bench.now()
+            peer.step(batch, scst=method == "SCST")
+            seconds.append(bench.now() - start)
+            torch.clear_autocast_cache()
+    megabytes = peak_megabytes() - idle
+    words = float(_peer_samples(peer, batch).count_nonzero(1).float().mean()) if method == "SCST" else None
+    return Timing(fmean(seconds[WARM_UP:]), megabytes, words)
+
+
+def compare_parts(bench: Bench, checkout: Path, decoder: str) -> None:
+    model = Checkpoint.load(Path(bench.policy(decoder)))
+    policy, beam = model.networks["decoder"].to(bench.device), DecodeSettings(3, max_length=20)
+    for images in BATCHES:
+        peer, data = _load(bench, checkout, decoder, images)
+        batch = next(iter(data.train_dataloader()))
+        theirs, batch = peer.batch(batch), batch.to(torch.device(bench.device))
+        work: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+            f"beam of 3, {decoder}": (
+                lambda peer=peer, theirs=theirs: peer.decode(theirs, beam_size=3, sample_n=1),
+                lambda batch=batch: decode(policy, batch.features, beam),
+            )
+        }
+        if decoder == "cnn-rnn":
+            peer.load_document_frequencies()
+            reward = REWARDS["cider"].build(RewardSettings(), data.data.corpus, None).to(bench.device)
+            with torch.no_grad():
+                tokens = sample(policy, batch.features, 6, 20).tokens
+            ids = peer.ids(tokens)
+            work["CIDEr-D of five samples and a baseline"] = (
+                lambda peer=peer, ids=ids, theirs=theirs: peer.rewards.get_self_critical_reward(
+                    ids[:, 0], theirs.references, ids[:, 1:].flatten(0, 1), peer.options
+                ),
+                lambda reward=reward, batch=batch, tokens=tokens: [
+                    reward(Rollout(part, batch, model.vocabulary)).tolist() for part in tokens.split([1, 5], 1)
+                ],
+            )
+        for name, sides in work.items():
+            with silenced():
+                times = [[seconds_of(side) for side in sides] for _ in range(7)]
+            row(name, images, *_times(*map(median, zip(*times, strict=True))))
+
+
+def _peer_samples(peer: Peer, batch: PeerBatch) -> torch.Tensor:
+    return peer.decode(batch, sample_method="sample", sample_n=5)
+
+
+def _times(peer: float, ours: float) -> list[str]:
+    return [f"{1000 * peer:.1f} ms", f"{1000 * ours:.1f} ms", f"{peer / ours:.1f}"]
