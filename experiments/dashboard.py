@@ -8,7 +8,7 @@ from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
 # A name that ends in "/" stands for every curve under it, so users' own rewards appear too.
 SECTIONS = {
     "Validation": ["val/CIDEr", "val/BLEU-4", "val/ROUGE-L", "val/recall"],
-    "Rewards": ["reward/", "rl/reward", "rl/baseline", "rl/advantage"],
+    "Rewards": ["reward/", "rl/reward", "rl/baseline", "rl/advantage", "rl/kl"],
     "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],
     "Losses": [f"loss/{name}" for name in ("xe", "hinge", "policy", "sentence-policy", "guidance", "ren")],
     "REN": ["ren/weight", "ren/spread", "ren/gain"],

@@ -7,6 +7,7 @@ Where it departs from the papers (docs/methods gives the reasons in full):
 """
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from datamodules.batch import Batch
 from datamodules.datamodule import CaptionDataModule
 from lightning_modules import losses
 from lightning_modules.base import OptimiserSettings, StepOutput
-from lightning_modules.baselines import find_baseline
+from lightning_modules.baselines import BASELINES, find_baseline
 from lightning_modules.captioning import CaptioningModule
 from lightning_modules.regularisers import regularise
 from lightning_modules.ren_trainer import RenTrainer
@@ -89,7 +90,8 @@ class RlModule(CaptioningModule):
         return {"loss": torch.stack(list(loss.values())).sum() * self.rank_weight(batch), "curves": self._curves}
 
     def advantage(self, rewards: Tensor, batch: Batch) -> Tensor:
-        with blamed(f"The baseline '{self.settings.baseline}'"):
+        own = self.settings.baseline not in BASELINES  # a fault in a built-in one keeps its traceback
+        with blamed(f"The baseline '{self.settings.baseline}'") if own else nullcontext():
             advantage = self.baseline(rewards, BatchRivals(self, self.frozen_captions, self.baselined_rewards, batch))
         if not isinstance(advantage, Tensor) or advantage.shape != rewards.shape or not advantage.isfinite().all():
             shape = tuple(rewards.shape)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from captionrl.networks.products import compute_dtype, linear
 from captionrl.text.special import BOS, PAD, UNK
 
-
 ALIGNMENT = 16  # a product into rows that start on cache lines is a third faster
 
 

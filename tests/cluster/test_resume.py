@@ -43,6 +43,7 @@ def test_sigterm_in_each_module_resumes_in_mid_epoch_to_the_same_weights(train, 
         ["trainer.accumulate_grad_batches=4", "trainer.val_check_interval=3", "trainer.max_epochs=3"],
         ["trainer.max_steps=9", "trainer.val_check_interval=4", "optimiser.schedule=cosine", "workers=1"],
         ["trainer.limit_train_batches=3", "trainer.check_val_every_n_epoch=2", "trainer.max_epochs=3"],
+        ["weight_averaging=0.8", "scheduled_sampling=0.5", "trainer.max_steps=8", "decoder=transformer"],
     ],
 )
 def test_stopping_at_every_chance_changes_nothing(train, keys):
