@@ -18,6 +18,15 @@ from experiments.recipe import NAMES
 from experiments.runner import DataSets, keys_of_inputs
 from experiments.schema import MODULES, CaptionerConfig
 
+ONE_SEED = "With one seed, an interval covers only the choice of images. Another seed may give another answer."
+
+
+def unequal_steps(row: str, steps: int, control: str, controls_steps: int) -> str:
+    return (
+        f"{row} has {steps:,} steps and its control {control} has {controls_steps:,}, "
+        "so part of their difference may come from training longer."
+    )
+
 
 @dataclass(eq=False)
 class Task:
@@ -86,14 +95,11 @@ class Design:
         for name in self.runs:
             for control in self.controls(name):
                 if self.steps[name] != self.steps[control]:
-                    yield (
-                        f"{name} takes {self.steps[name]:,} steps and its control {control} takes "
-                        f"{self.steps[control]:,}, so their difference also measures the longer training."
-                    )
+                    yield unequal_steps(name, self.steps[name], control, self.steps[control])
                 if self.runs[name][seed] is self.runs[control][seed]:
                     yield f"With these keys, {name} and its control {control} are the same model."
         if len(self.study.seeds) == 1:
-            yield "With one seed, the intervals cover only the choice of images, and not the luck of training."
+            yield ONE_SEED
 
     def _add(self, stage: Stage, seed: int) -> Task:
         needed = {role: self._add(source, seed) for role, source in stage.inputs.items() if isinstance(source, Stage)}

@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
 from filelock import BaseFileLock, Timeout
 
 from captionrl import termination
@@ -57,17 +58,22 @@ class Scheduler:
         return True
 
     def _extract_features(self) -> None:
+        """First, and once for all stages. Rows with another encoder outlive a failure here."""
+        failure = None
         for data in dict.fromkeys(task.data for task in self.waiting):
-            stages = [task.stage for task in self.waiting if task.data == data]
-            whole_machine = Slot(self.slots[0].gpu, sum(slot.threads for slot in self.slots))
+            tasks = [task for task in self.waiting if task.data == data]
+            whole_machine = Slot(self.slots[0].gpu, torch.get_num_threads())
             with stage_lock(self.design.runs_dir, f"features-{data[:12]}"):
-                job = Job(partial(extract_features, stages), whole_machine, log=None)
+                job = Job(partial(extract_features, [task.stage for task in tasks]), whole_machine, log=None)
                 try:
                     failure = job.failure()
                 finally:
                     job.stop()
             if failure:
-                raise UserError(failure)
+                self.failures |= dict.fromkeys(tasks, failure)
+                self.waiting = [task for task in self.waiting if task.data != data]
+        if failure and len(self.failures) == len(self.design.tasks):
+            raise UserError(failure)
 
     def _start_what_is_ready(self) -> int:
         """Returns how many stages other commands were found to be training."""
@@ -77,10 +83,10 @@ class Scheduler:
             free = [slot for slot in self.slots if busy.count(slot) < self.slots.count(slot)]
             if failed := [each for each in task.inputs if each in self.failures and not each.is_trained()]:
                 self.waiting.remove(task)
-                self.failures[task] = f"It needs {failed[0].stage.name}, which failed."
+                self.failures[task] = f"It needs {failed[0].stage.name}, which failed: {self.failures[failed[0]]}"
             elif task.is_done():
                 self.waiting.remove(task)
-            elif free and all(each.is_trained() for each in task.inputs):
+            elif free and not any(map(self._is_to_come, task.inputs)):
                 if claim := self._claim(task):
                     self.waiting.remove(task)
                     self.forecast.start(task)
@@ -89,6 +95,10 @@ class Scheduler:
                 else:
                     elsewhere += 1
         return elsewhere
+
+    def _is_to_come(self, task: Task) -> bool:
+        """One that is only captioning holds up nothing."""
+        return (task in self.waiting or task in self.running) and not task.is_trained()
 
     def _claim(self, task: Task) -> BaseFileLock | None:
         """The stage's own lock is for the process that trains it. The claim also covers that process's start."""
@@ -112,7 +122,7 @@ class Scheduler:
             took = readable_time(self.forecast.finish(task))
             if failure:
                 self.failures[task] = failure
-                self._say(f"{task.label} failed: {failure} Its log is {self.log(task)}", elsewhere)
+                self._say(f"{task.label} failed: {failure}\n  Its log is {self.log(task)}", elsewhere)
             else:
                 self._say(f"{task.label}: done in {took}", elsewhere)
         if time.monotonic() - self.said_at > SECONDS_BETWEEN_LOG_LINES:

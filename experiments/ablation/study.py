@@ -123,10 +123,15 @@ def _merged(parts: list[tuple[Path, dict[str, Any]]], size: str | None) -> dict[
 
 
 def _row(name: str, parts: list[tuple[Path, dict[str, Any]]], given: Mapping[str, Any]) -> Row:
+    if any(isinstance(part.get("paper"), int | float) for _, part in parts):
+        raise UserError(f"In the row '{name}', 'paper' is a size. The paper's CIDEr goes in 'published'.")
     general = _merged(parts, None)
     if not general.get("recipe"):
         raise UserError(f"The row '{name}' needs a recipe, as in '{ROW_EXAMPLE}'.")
-    recipe = Recipe.find(str(general["recipe"]))
+    try:
+        recipe = Recipe.find(str(general["recipe"]))
+    except UserError as error:
+        raise UserError(f"In the row '{name}': {error}") from error
     keys = _merged(parts, size_of({**recipe.written(None), **given, **general}))
     if wrong := [key for key in keys if key.partition(".")[0] in ROW_SETTINGS and "." in key]:
         raise UserError(f"The row '{name}' has '{wrong[0]}'. {wrong[0].partition('.')[0]} takes a plain value.")

@@ -11,6 +11,7 @@ from captionrl.metrics.intervals import Interval, image_values, paired_interval
 from datamodules.annotations.entries import normal_name
 from datamodules.prepared import PreparedData
 from datamodules.records import ImageRecord
+from experiments.ablation.design import ONE_SEED, unequal_steps
 from experiments.report.subject import Entry, Subject
 from experiments.report.trained import Trained
 from experiments.runner import DataSets
@@ -78,8 +79,8 @@ class Comparison:
             return "no difference on any image"
         if interval.includes_zero:
             return "cannot tell: the interval includes zero"
-        doubts = ["on one seed only"] * (interval.seeds == 1) + ["with unequal steps"] * (not self.equal_steps)
-        return ", ".join([self.outcome(metric), *doubts])
+        doubts = ["one seed"] * (interval.seeds == 1) + ["unequal steps"] * (not self.equal_steps)
+        return self.outcome(metric) + f" ({', '.join(doubts)})" * bool(doubts)
 
 
 @dataclass
@@ -100,14 +101,11 @@ class Results:
             if not each.same_start:
                 yield f"{row.name} and {control.name} started from different models, whose steps are unknown."
             elif not each.equal_steps:
-                yield (
-                    f"{row.name} took {row.steps:,} steps and its control {control.name} took {control.steps:,}, "
-                    "so their difference also measures the longer training."
-                )
+                yield unequal_steps(row.name, row.steps, control.name, control.steps)
             if seeds < max(len(row.runs), len(control.runs)):
                 yield f"{row.name} is compared with {control.name} on only {seeds} of the seeds."
         if any(each.intervals[MAIN].seeds == 1 for each in self.comparisons):
-            yield "With one seed, an interval covers only the choice of images. Another seed may give another answer."
+            yield ONE_SEED
 
 
 def measure(subject: Subject, data_sets: DataSets) -> Results:

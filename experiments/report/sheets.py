@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from datamodules.annotations.entries import count
-from experiments.report.results import MAIN, Results, RowResult
+from experiments.report.results import COMPARED, MAIN, Results, RowResult
 
 
 @dataclass
@@ -38,12 +38,13 @@ def score_sheet(results: Results) -> Sheet:
     rows, subject = results.rows, results.subject
     columns = {
         "row": [row.name for row in rows],
-        "seeds": [str(len(row.runs)) for row in rows],
-        "steps": [f"{row.steps:,}{'+' if row.first.stage.unknown_start() else ''}" for row in rows],
+        MAIN: [f"{row.mean(MAIN):.3f}" for row in rows],
+        "its range over seeds": [_seed_range(row) for row in rows],
+        "in the paper": ["" if row.entry.published is None else f"{row.entry.published:.3f}" for row in rows],
+        **{name: [f"{row.mean(name):.3f}" for row in rows] for name in COMPARED if name != MAIN},
         "words": [f"{row.mean('length'):.1f}" for row in rows],
-        **{name: [f"{row.mean(name):.3f}" for row in rows] for name in ("BLEU-4", "ROUGE-L", MAIN)},
-        f"{MAIN} over seeds": [_seed_range(row) for row in rows],
-        f"paper's {MAIN}": ["" if row.entry.published is None else f"{row.entry.published:.3f}" for row in rows],
+        "steps": [f"{row.steps:,}{'+' if row.first.stage.unknown_start() else ''}" for row in rows],
+        "seeds": [str(len(row.runs)) for row in rows],
     }
     caption = f"Scores on {count(len(results.images), f'{subject.split} image')}, averaged over the seeds."
     if subject.source and any(row.entry.published is not None for row in rows):
