@@ -3,6 +3,8 @@
 import json
 import shutil
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +14,14 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
 from captionrl.metrics import clip, score_captions
 from captionrl.metrics.modules import CLIPScore, RefCLIPScore
 from captionrl.text.vocabulary import Vocabulary
-from datamodules.clip_store import stored_clip
+from datamodules.clip_store import StoredClip, stored_clip
 from datamodules.digests import content_digests
+from datamodules.extraction import Share
 from datamodules.records import ImageFiles
 from datamodules.scenes import write_scenes
 from datamodules.sources import load_dataset
@@ -38,9 +42,8 @@ CAPTIONS = ["A dog's ball!", "", "two cats " * 60, "a red circle", "A dog's ball
 REFERENCES = [["A dog.", "a toy"], ["a cat"], ["two cats", "cats", "a bed"], ["a red circle"], ["a man"], ["狗", "a"]]
 
 
-def register(folder, _rank=None):
+def register(folder, _rank):
     open_clip.add_model_config(folder)
-    clip_scores.IMAGES_AT_ONCE = 3
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +175,7 @@ def test_evaluate_and_score_report_both(command, mlpr_run, scenes, tiny_clip, pl
     assert "CLIPScore was left out: found no file" in bare.err and images[0].id in bare.err
 
 
-def test_the_rewards_train_beside_mlpr_ren_and_sn_on_two_ranks(command, mlpr_run, tiny, tiny_clip):
+def test_the_rewards_train_beside_mlpr_ren_and_sn_on_two_ranks(mlpr_run, tiny, tiny_clip):
     keys = tiny | {"start_from": mlpr_run, "rewards.sn.weight": 0.3, "ren.gamma": 15, "rl-mlpr.trainer.max_steps": 2}
     keys |= {
         f"rewards.{name}.{key}": value for name in ("clipscore", "refclipscore") for key, value in tiny_clip.items()
@@ -186,15 +189,30 @@ def test_the_rewards_train_beside_mlpr_ren_and_sn_on_two_ranks(command, mlpr_run
     assert 0 < curves["reward/clipscore"] < 2.5 and 0 < curves["reward/refclipscore"] < 1.5
     assert {"reward/sn", "reward/vision_language", "loss/guidance"} <= curves.keys()
 
-    arguments = [
-        "evaluate",
-        run,
-        "metrics=refclipscore",
-        "--json",
-        *(f"{key}={value}" for key, value in tiny_clip.items()),
-    ]
-    shared = Command(*arguments, "trainer.accelerator=cpu", **ranks).wait().json
-    assert shared["RefCLIPScore"] == pytest.approx(command(*arguments).json["RefCLIPScore"], abs=1e-5)
+
+def test_ranks_share_a_metrics_images(tiny_clip, plain, files, monkeypatch):
+    monkeypatch.setattr(clip_scores, "IMAGES_AT_ONCE", 2)
+    barrier, sent = threading.Barrier(2, timeout=60), {}
+
+    def score(rank):
+        judge = clip_scores.ClipJudge(["refclipscore"], torch.device("cpu"), Share(rank, 2))
+        judge.clip = clips[rank]
+        return judge.score(CAPTIONS, REFERENCES, lambda: files).per_image["RefCLIPScore"]
+
+    def gather(value):
+        sent[threading.get_ident()] = value
+        barrier.wait()
+        values = list(sent.values())
+        barrier.wait()
+        return values
+
+    monkeypatch.setattr(clip_scores, "gather_objects", gather)
+    spec = clip.ClipSpec.named(*tiny_clip.values())
+    clips = [StoredClip(clip.Clip(spec), EncoderSpec("tiny")) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(score, range(2))
+    assert first == second == pytest.approx(plain(CAPTIONS, files.paths, REFERENCES)[1].tolist(), abs=2e-3)
+    assert sorted(map(len, sent.values())) == [2, 4]
 
 
 @pytest.mark.parametrize(
