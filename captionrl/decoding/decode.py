@@ -6,7 +6,6 @@ from torch import Tensor
 
 from captionrl.decoding.beam import beam_search
 from captionrl.decoding.risk import by_risk, fixed_samples
-from captionrl.decoding.sampling import draw
 from captionrl.decoding.search import LookaheadSearch, PolicySearch
 from captionrl.decoding.settings import DecodeSettings
 from captionrl.decoding.unroll import unroll
@@ -15,6 +14,7 @@ from captionrl.networks.base import evaluating
 from captionrl.networks.decoders import Decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import Rows, State
+from captionrl.networks.word_head import draw
 from captionrl.text.special import PAD
 
 

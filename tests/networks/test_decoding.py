@@ -9,13 +9,13 @@ from torch.testing import assert_close
 from captionrl.decoding import DecodeSettings, Ensemble, decode, decode_candidates, risk, sample
 from captionrl.decoding.beam import beam_search
 from captionrl.decoding.decode import greedy_search
-from captionrl.decoding.sampling import draw
 from captionrl.decoding.search import LookaheadSearch, PolicySearch
 from captionrl.errors import UserError
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders import DECODERS, Decoder, DecoderSettings, Step
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import Rows
+from captionrl.networks.word_head import draw
 from captionrl.text.special import BOS, EOS, PAD, UNK
 from tests import parts
 from tests.parts import A, B
