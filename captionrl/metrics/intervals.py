@@ -29,7 +29,8 @@ def paired_interval(differences: np.ndarray) -> Interval:
 
     Seeds and images are crossed random effects. So the mean's variance is that of the seeds' means, plus that of the
     images' means, less the noise of single captions, which both hold. The first part rests on very few seeds, and
-    Welch's interval alone covers as little as 92% with three. So it is never narrower than Student's over the seeds.
+    Welch's interval alone covers as little as 92% with three. So it is never narrower than Student's over the seeds,
+    nor than Student's over the images, which seeds that agree by luck would otherwise make it.
     """
     seeds, images = differences.shape
     mean = float(differences.mean())
@@ -37,13 +38,12 @@ def paired_interval(differences: np.ndarray) -> Interval:
         return Interval(mean, -math.inf, math.inf, seeds)
     of_seeds, of_images = differences.mean(1), differences.mean(0)
     image_variance = float(of_images.var(ddof=1)) / images
-    if seeds == 1:
-        half = _half_width((image_variance, images - 1))
-    else:
+    half = _half_width((image_variance, images - 1))
+    if seeds > 1:
         noise = np.square(differences - of_images - of_seeds[:, None] + mean).sum() / ((seeds - 1) * (images - 1))
         seed_part = float(of_seeds.var(ddof=1)) / seeds, seeds - 1
         image_part = max(0.0, image_variance - float(noise) / differences.size), images - 1
-        half = max(_half_width(seed_part, image_part), _half_width(seed_part))
+        half = max(half, _half_width(seed_part), _half_width(seed_part, image_part))
     return Interval(mean, mean - half, mean + half, seeds)
 
 

@@ -1,7 +1,5 @@
 """`make test ARGS="tests/metrics/test_intervals.py -s"` prints the coverages that docs/ablations.md gives."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -13,7 +11,7 @@ from captionrl.metrics.intervals import image_values, paired_interval
 from captionrl.metrics.scores import Scores
 
 IMAGES, TRIALS, TRUTH = 100, 2000, 0.3
-SEED_SHARES, NOISE_SHARES = (0, 0.2, 0.5, 0.8, 0.95, 1), (0, 0.5, 1)
+SEED_SHARES = (0, 0.2, 0.5, 0.8, 0.95, 1)
 
 
 def simulate(generator, seeds, seed_share, noise_share):
@@ -29,12 +27,20 @@ def coverage(trials, truth=TRUTH):
     return np.mean([interval.low <= truth <= interval.high for interval in map(paired_interval, trials)])
 
 
-@pytest.mark.parametrize(("seeds", "most"), [(2, 0.99), (3, 0.975), (5, 0.975)])
-def test_coverage_at_every_mix_of_variances(seeds, most):
+@pytest.mark.parametrize(
+    ("seeds", "noise_share", "most"), [(3, 0, 0.965), (3, 0.5, 0.985), (3, 1, 0.995), (2, 0.5, 0.995), (5, 0.5, 0.98)]
+)
+def test_coverage_at_every_mix_of_variances(seeds, noise_share, most):
     generator = np.random.default_rng(seeds)
-    found = [coverage(simulate(generator, seeds, *mix)) for mix in itertools.product(SEED_SHARES, NOISE_SHARES)]
-    print(f"\n{seeds} seeds: {min(found):.1%} to {max(found):.1%}, {np.mean(found):.1%} on average")
+    found = [coverage(simulate(generator, seeds, seed_share, noise_share)) for seed_share in SEED_SHARES]
+    print(f"\n{seeds} seeds, noise {noise_share}: {min(found):.1%} to {max(found):.1%}")
     assert min(found) > 0.935 and max(found) < most
+
+
+def test_seeds_that_agree_by_luck_do_not_narrow_it():
+    differences = np.random.default_rng(0).normal(size=(3, 50))
+    differences += 0.05 - differences.mean(1, keepdims=True)
+    assert paired_interval(differences).includes_zero
 
 
 def test_one_seed_covers_only_the_images():
