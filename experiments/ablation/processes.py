@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,16 +24,24 @@ from experiments.ablation.slots import Slot
 PRELOAD = ["experiments.ablation.work", "experiments.ablation.processes", "experiments.cli", "torch._dynamo"]
 
 
+def start_server() -> Any:
+    """Returns at once, while the server does its imports."""
+    if sys.platform == "win32":
+        return multiprocessing.get_context("spawn")
+    forkserver.set_forkserver_preload(PRELOAD)
+    with patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or it would import a user's own rewards.py
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 class Job:
     """Calls `work` on a slot. What it prints goes to `log`, or without one to the terminal."""
 
     def __init__(self, work: Callable[[], None], slot: Slot, log: Path | None) -> None:
-        context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-        context.set_forkserver_preload(PRELOAD)
+        context = start_server()
         self.ending, sender = context.Pipe(duplex=False)  # readable once the process has ended, however it did
         self.process = context.Process(target=_main, args=(work, slot, log, dict(os.environ), sender))
-        with patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or the server would import a user's own rewards.py
-            self.process.start()
+        self.process.start()
         sender.close()
 
     def stop(self) -> None:

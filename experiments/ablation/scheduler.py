@@ -19,7 +19,7 @@ from captionrl.errors import UserError
 from captionrl.progress import SECONDS_BETWEEN_LOG_LINES, notice
 from experiments.ablation.design import Design, Task
 from experiments.ablation.forecast import Forecast, readable_time, steps_done
-from experiments.ablation.processes import Job
+from experiments.ablation.processes import Job, start_server
 from experiments.ablation.slots import Slot
 from experiments.ablation.work import extract_features, train_and_caption
 from experiments.folders import stage_lock
@@ -63,6 +63,7 @@ class Scheduler:
         for data in dict.fromkeys(task.data for task in self.waiting):
             tasks = [task for task in self.waiting if task.data == data]
             whole_machine = Slot(self.slots[0].gpu, torch.get_num_threads())
+            start_server()  # now, since another copy of the command may hold the lock for long
             with stage_lock(self.design.runs_dir, f"features-{data[:12]}"):
                 job = Job(partial(extract_features, [task.stage for task in tasks]), whole_machine, log=None)
                 try:
