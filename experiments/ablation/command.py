@@ -29,8 +29,9 @@ def describe_plan(design: Design, slots: list[Slot]) -> str:
         rows.append([name, stages, ", ".join(design.controls(name)), f"{design.steps[name]:,}"])
     left = [task for task in tasks if not task.is_trained()]
     work = (
-        f"Seeds {', '.join(map(str, study.seeds))}, scored on the {study.split} split. Of {len(tasks)} stages, "
-        f"{len(left)} are left to train: {sum(task.steps for task in left):,} steps, {describe_slots(slots)}."
+        f"Seeds: {', '.join(map(str, study.seeds))}. Scored on the {study.split} split.\n"
+        f"Stages left to train: {len(left)} of {len(tasks)}, with {sum(task.steps for task in left):,} steps, "
+        f"{describe_slots(slots)}."
     )
     return "\n".join([study.title, "", table(rows, left=range(3)), "", work, *design.cautions()])
 

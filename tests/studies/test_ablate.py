@@ -43,7 +43,7 @@ def starts(folder):
 
 def test_shared_stages_train_once_and_the_plan_comes_first(ablated):
     assert [starts(folder) for folder in ablated.project.glob("runs/pretrain-xe-*")] == [1, 1]
-    assert ablated.errors.index("10 are left to train: 72 steps") < ablated.errors.index("[1/10, about ")
+    assert ablated.errors.index("10 of 10, with 72 steps") < ablated.errors.index("[1/10, about ")
     assert [row["steps"] for row in ablated.results["rows"]] == [27, 27, None, None]
 
 
@@ -61,7 +61,7 @@ def test_the_same_command_trains_only_what_failed(ablated, command, tmp_path, mo
     monkeypatch.chdir(shutil.copytree(ablated.project, tmp_path / "copy"))
     Path("kill").unlink()
     again = command("ablate", "study.yaml", "--json", rows="killed", seeds=1)
-    assert again.status == 0 and "Of 3 stages, 1 are left" in again.err
+    assert again.status == 0 and "left to train: 1 of 3" in again.err
     assert again.json["comparisons"][0]["equal_steps"] and "With one seed" in again.json["notes"][0]
 
 

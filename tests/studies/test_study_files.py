@@ -77,7 +77,7 @@ def test_whose_key_wins(design):
 def test_the_plan_says_when_steps_differ_and_trains_nothing(command, tmp_path):
     (tmp_path / "study.yaml").write_text(TWO_ROWS % "trainer.max_epochs: 3")
     plan = command("ablate", tmp_path / "study.yaml", "--plan", size="tiny", seed=5, runs_dir=tmp_path / "runs").out
-    assert "b has 30 steps and its control a has 18" in plan and "With one seed" in plan and "Seeds 5," in plan
+    assert "b has 30 steps and its control a has 18" in plan and "With one seed" in plan and "Seeds: 5." in plan
     assert not (tmp_path / "runs").exists()
 
 
