@@ -9,7 +9,7 @@ from torch import Tensor
 
 from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
-from captionrl.features import levels_of_regions
+from captionrl.features import POOLED, levels_of_regions
 from captionrl.progress import notice, readable_size, track
 from datamodules.records import ImageRecord
 from datamodules.store import VALUE, FeatureStore
@@ -55,7 +55,8 @@ def extract(
         if isinstance(result, UserError):
             unreadable[digest] = str(result)
             continue
-        pending[digest] = {level: result[level].half() for level in levels}
+        # The pooled level takes next to no room, and a later recipe would have to run the backbone again for it.
+        pending[digest] = {level: result[level].half() for level in (*levels, POOLED)}
         if not all(vectors.isfinite().all() for vectors in pending[digest].values()):
             raise UserError(f"The features of {mine[digest].path} are not finite numbers below 65,504.")
         if not announced:

@@ -70,7 +70,7 @@ class Builder:
             datamodule = self.datamodule(levels_needed(self.stage))
             decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
             decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
-        decode = DecodeSettings(config.beam_size, max_length=config.max_length or self.data.corpus.max_length)
+        decode = config.decoding(self.data.corpus.max_length)
         return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
@@ -89,7 +89,7 @@ class Builder:
                     networks[name].start_neutral()
         assert start.decode is not None
         beta = config.sentence_policy.beta if config.sentence_policy else 1.0
-        decode = DecodeSettings(config.beam_size, beta, max_length=config.max_length or start.decode.max_length)
+        decode = config.decoding(start.decode.max_length, beta)
         return RlModule(self._model(networks, decode), config.optimiser, config, rewards, datamodule), datamodule
 
     def rewards(self) -> RewardMix:

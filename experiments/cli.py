@@ -152,6 +152,7 @@ def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
 def caption(
     run: Run,
     arguments: Annotated[list[str], typer.Argument(metavar="PATH... [KEY=VALUE]...", help="Images or folders.")],
+    every: Annotated[bool, typer.Option("--all", help="Print each caption of diverse beams or minimum risk.")] = False,
     as_json: Json = False,
 ) -> None:
     """Caption images. One that cannot be read is named, and the others are still printed."""
@@ -162,9 +163,10 @@ def caption(
 
         paths, overrides = _paths_and_keys(arguments)
         images = find_images(paths)
-        captions = load_captioner(run, overrides).caption_each(images)
+        captions = load_captioner(run, overrides).candidates_each(images)
         results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 50), strict=True))
-    rows = [{"image": str(image), "caption": text} for image, text in results if isinstance(text, str)]
+    readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
+    rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
     _show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
     if failures := [str(error) for _, error in results if isinstance(error, UserError)]:
         raise UserError("\n".join(failures))
@@ -193,7 +195,9 @@ def explain(
 def score(
     predictions: Annotated[Path, typer.Argument(help="A results file in COCO's layout.")],
     references: Annotated[Path, typer.Argument(help="An annotation file, or a data set's folder.")],
-    metrics: Annotated[str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice.")] = "bleu,rouge,cider",
+    metrics: Annotated[
+        str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice,clipscore,refclipscore.")
+    ] = "bleu,rouge,cider",
     against: Annotated[Path | None, typer.Option(help="A second results file, for a paired bootstrap.")] = None,
     per_image: Annotated[Path | None, typer.Option(help="Write each image's scores to this .csv or .json.")] = None,
     split: Annotated[str | None, typer.Option(help="By default, each split that has a prediction.")] = None,

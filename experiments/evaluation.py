@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.captioner import load_for_decoding
-from captionrl.checkpoint import MODEL_FILE, Checkpoint, checkpoint_path
+from captionrl.checkpoint import MODEL_FILE, checkpoint_path
 from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
 from captionrl.files import file_digest, value_digest, write_json
@@ -59,7 +59,8 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     module = CaptioningModule(model, OptimiserSettings(), text_metrics(metrics))
     trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
 
-    data, split = PreparedData(_data_settings(model, keys), keys.split), "test" if keys.split == ALL else keys.split
+    settings = data_settings(model.config, vars(keys) | {"encoder_weights": model.encoder.weights}, run)
+    data, split = PreparedData(settings, keys.split), "test" if keys.split == ALL else keys.split
     if not model.encoder.fits(data.spec):
         wanted = "ready features" if model.encoder.name == READY else "images"
         raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
@@ -93,17 +94,17 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     return module.report.corpus
 
 
-def _data_settings(model: Checkpoint, keys: EvaluateKeys) -> DataSettings:
-    settings = {name.name: model.config[name.name] for name in fields(DataSettings)}
-    settings["encoder_weights"] = model.encoder.weights
-    if keys.data:
+def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> DataSettings:
+    """The data that a stage was trained on, with the user's word on where things lie now."""
+    names = [setting.name for setting in fields(DataSettings)]
+    settings = {name: trained[name] for name in names}
+    if given.get("data"):
         settings["features"] = None
-    elif (trained_on := Path(settings["data"])).is_absolute() and not trained_on.exists():
-        raise UserError(f"The model was trained on {trained_on}, which is not there. Say where it is with data=PATH.")
-    if not Path(settings["cache_dir"]).expanduser().is_dir():  # the checkpoint came from another machine
+    elif (data := Path(settings["data"])).is_absolute() and not data.exists():
+        raise UserError(f"{run} was trained on {data}, which is not there. Say where it is with data=PATH.")
+    if not Path(settings["cache_dir"]).expanduser().is_dir():  # the run came from another machine
         del settings["cache_dir"]
-    given = {name: value for name in ("data", "features", "cache_dir") if (value := getattr(keys, name))}
-    return DataSettings(**settings | given)
+    return DataSettings(**settings | {name: given[name] for name in names if given.get(name)})
 
 
 def _results_path(run: Path, keys: EvaluateKeys) -> Path:

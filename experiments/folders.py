@@ -14,12 +14,13 @@ from omegaconf import OmegaConf
 
 from captionrl.checkpoint import MODEL_FILE
 from captionrl.errors import UserError
-from captionrl.files import atomic_write, remove_partial_files, value_digest, write_json
+from captionrl.files import atomic_write, file_digest, remove_partial_files, value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.plugins import source_digest
 from datamodules.prepared import DataSettings
 from experiments.keys import flatten
 from experiments.schema import RlConfig, StageConfig, XeConfig
+from rewards.registry import RewardSettings
 
 # These say where and how fast a stage runs. The data and the inputs count by their contents instead of their names.
 NO_EFFECT = {
@@ -46,12 +47,17 @@ def stage_key(config: StageConfig, data_fingerprint: str, input_keys: Mapping[st
         settings["start_decoder"] = config.start_decoder and source_digest(config.start_decoder)
         settings["baseline"] = source_digest(config.baseline)
         settings["rewards"] = {
-            name: asdict(reward) | {"use": source_digest(use), "network": None}
+            name: asdict(reward) | {"use": source_digest(use), "network": None, "clip_weights": _clip_weights(reward)}
             for name, use, reward in config.reward_terms()
         }
     # Unset values are left out, so a setting that is added later and is off by default keeps old stages valid.
     chosen = {key: value for key, value in flatten(settings) if value is not None}
     return value_digest([chosen, data_fingerprint, input_keys])[:12]
+
+
+def _clip_weights(reward: RewardSettings) -> str | None:
+    file = reward.clip().file if reward.clip_weights else None
+    return file_digest(file) if file else reward.clip_weights
 
 
 def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:

@@ -1,6 +1,6 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import product
 from pathlib import Path
@@ -107,7 +107,7 @@ class _Planner:
         given = self.inherited | for_all_rows | self.overrides | own | last
         size = size_of(given)
         config = recipe.config(size)
-        config.size = size
+        config.size, config.encoder_weights = size, None  # `inherited` has the weights that go with the encoder
         if given.get("data", SCENES) == SCENES and "encoder" not in given:
             config.merge_with({"encoder": PATCHES, "image_size": None, "grid_size": None})
         for key, value in self.inherited.items():
@@ -156,12 +156,16 @@ def _switches_on(key: str, config: DictConfig) -> bool:
 
 
 def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    return _shared(recipes, size_of(_shared(recipes, None) | dict(overrides)))
+    """What any recipe says about the data, the size and the seed holds for every stage. The user's last one wins."""
 
+    def shared(keys_in: Callable[[Recipe, str | None], dict[str, Any]], size: str | None) -> dict[str, Any]:
+        return {key: value for recipe in recipes for key, value in keys_in(recipe, size).items() if key in SHARED_KEYS}
 
-def _shared(recipes: Sequence[Recipe], size: str | None) -> dict[str, Any]:
-    """What the user's recipes say about the data, the size and the seed holds for every stage. The last one wins."""
-    return {key: value for recipe in recipes for key, value in recipe.written(size).items() if key in SHARED_KEYS}
+    size = size_of(shared(Recipe.preferred, None) | shared(Recipe.written, None) | dict(overrides))
+    given = shared(Recipe.written, size) | dict(overrides)
+    # A built-in recipe names its encoder under a size. Its weights must not reach another encoder, or the scenes.
+    own_encoder = "encoder" in given or given.get("data", SCENES) == SCENES
+    return shared(Recipe.preferred, None if own_encoder else size) | shared(Recipe.written, size)
 
 
 def size_of(given: Mapping[str, Any]) -> str:

@@ -53,6 +53,11 @@ class Recipe:
         own = [(path, layer) for path, layer in self.layers() if path not in BUILT_IN.values()]
         return {key: value for path, layer in own for key, value in dotted_keys(path, layer, size)}
 
+    def preferred(self, size: str | None) -> dict[str, Any]:
+        """The dotted keys that the built-in recipes set, beyond the defaults that all of them share."""
+        named = [(path, layer) for path, layer in self.layers() if path in map(BUILT_IN.get, NAMES)]
+        return {key: value for path, layer in named for key, value in dotted_keys(path, layer, size)}
+
     def schema(self) -> type[StageConfig]:
         module = next((layer["module"] for _, layer in reversed(self.layers()) if "module" in layer), None)
         if module not in tuple(MODULES):

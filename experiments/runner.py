@@ -18,6 +18,8 @@ from experiments.fitting import fit
 from experiments.folders import StageFolder, stage_key, stage_lock
 from experiments.launch import hardware, launch, make_trainer
 from experiments.plan import Stage, plan
+from experiments.schema import RlConfig
+from rewards.registry import find_reward
 
 
 @dataclass
@@ -74,11 +76,18 @@ class Runner:
         self.data = DataSets(self.say).of
 
     def run(self) -> list[Outcome]:
-        for stage in self.stages:  # a model that does not fit shows before any stage trains
-            named = {role: source for role, source in stage.inputs.items() if isinstance(source, Path)}
-            for role in named:
-                Builder(stage, self.data(stage), named, self.fabric).input(role)
+        for stage in self.stages:
+            self.check(stage)
         return [self.run_stage(stage) for stage in self.stages]
+
+    def check(self, stage: Stage) -> None:
+        """A model or a reward that does not fit the data shows before any stage trains."""
+        named = {role: source for role, source in stage.inputs.items() if isinstance(source, Path)}
+        for role in named:
+            Builder(stage, self.data(stage), named, self.fabric).input(role)
+        if isinstance(stage.config, RlConfig):
+            for _, use, _ in stage.config.reward_terms():
+                find_reward(use).check(self.data(stage).files)
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""

@@ -41,12 +41,19 @@ class StageConfig(DataSettings):
 
 @dataclass
 class CaptionerConfig(StageConfig):
-    beam_size: int = 1  # in validation, and what the saved model uses
+    beam_size: int = 1  # these four hold in validation, and for the saved model
     max_length: int | None = None
+    risk_samples: int | None = None
+    temperature: float | None = None
 
     def __post_init__(self) -> None:
         StageConfig.__post_init__(self)
-        DecodeSettings(self.beam_size, max_length=self.max_length)
+        self.decoding(None)
+
+    def decoding(self, usual_length: int | None, beta: float = 1.0) -> DecodeSettings:
+        risk = {name: value for name in ("risk_samples", "temperature") if (value := getattr(self, name)) is not None}
+        length = usual_length if self.max_length is None else self.max_length
+        return DecodeSettings(self.beam_size, beta, max_length=length, **risk)
 
 
 @dataclass

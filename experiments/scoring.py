@@ -1,7 +1,5 @@
 """What `captionrl score` does: scoring a results file against a file or folder of references."""
 
-import csv
-import io
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
 from functools import cache, partial
@@ -16,8 +14,7 @@ from datamodules.annotations import collection_paused, read_references
 from datamodules.annotations.entries import SPLIT_WORDS, count, first_few
 from datamodules.records import ImageRecord
 from experiments.predictions import captions_by_id
-
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from experiments.tables import csv_bytes
 
 
 @dataclass
@@ -152,14 +149,7 @@ def write_per_image(scores: FileScores, path: Path | str) -> None:
         if path.suffix.lower() == ".json":
             write_json(path, rows)
             return
-        table = io.StringIO()
-        csv.writer(table).writerows([rows[0].keys(), *(map(_as_text, row.values()) for row in rows)])
         with atomic_write(path) as file:
-            file.write(table.getvalue().encode("utf-8-sig", errors="backslashreplace"))  # Excel needs the mark
+            file.write(csv_bytes([rows[0].keys(), *(row.values() for row in rows)]))
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}.") from error
-
-
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from running a caption or an image's name as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS) else cell

@@ -5,14 +5,12 @@ import tempfile
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.errors import UserError
 from captionrl.files import value_digest
 from captionrl.networks.decoders import DECODERS
 from datamodules.prepared import DataSettings
-from experiments.evaluation import evaluate
+from experiments.evaluation import data_settings, evaluate
 from experiments.folders import NO_EFFECT, NO_EFFECT_IN_TRAINER, StageFolder
 from experiments.keys import flatten
 from experiments.plan import POLICY
@@ -76,16 +74,7 @@ class Trained:
         return value_digest([settings, inputs])
 
     def data_settings(self) -> DataSettings:
-        names = [field.name for field in fields(DataSettings)]
-        settings: dict[str, Any] = {name: self.config[name] for name in names if name in self.config}
-        if self.places.data:
-            settings["features"] = None
-        elif (data := Path(settings["data"])).is_absolute() and not data.exists():
-            raise UserError(f"{self.folder.path} was trained on {data}, which is gone. Say where it is with data=PATH.")
-        if not Path(settings["cache_dir"]).expanduser().is_dir():  # the folder came from another machine
-            del settings["cache_dir"]
-        settings |= {name: value for name, value in self.places.given().items() if name in names}
-        return DataSettings(**settings)
+        return data_settings(self.config, self.places.given(), self.folder.path)
 
     def captions(self, split: str, ids: list[str]) -> list[str]:
         """One for each image. They are decoded only if the folder does not hold them."""

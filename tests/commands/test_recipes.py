@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from captionrl.checkpoint import Checkpoint
+from captionrl.errors import UserError
 from captionrl.networks.decoders import DECODERS
 from experiments.build import Builder
 from experiments.plan import plan
@@ -22,6 +23,8 @@ ROWS = {
     "pretrain-xe": ("attention", (), None, ()),
     "rl-scst": ("attention", (), CIDER, ()),
     "rl-mlpr": ("attention", (POLICY,), BOTH, ("sentence-policy", "guidance")),
+    "best-xe": ("transformer", (), None, ()),
+    "rl-best": ("transformer", (), CIDER, ()),
     "mlpr-row1": ("cnn-rnn", (), None, ()),
     "mlpr-row2": ("cnn-rnn", (), BOTH, ()),
     "mlpr-row3": ("cnn-rnn", (POLICY,), CIDER, ("sentence-policy",)),
@@ -116,6 +119,36 @@ def test_real_data_defaults_to_the_papers_settings():
     assert (embedding.config.reader.hidden, rl.config.sentence_policy.hidden, rl.config.batch_size) == (2048, 2048, 64)
     chain = [("haf-xe", 1e-4, 30), ("pretrain-sn", 2e-4, 20), ("haf-sn", 1e-5, 20), ("rl-haf", 1e-5, 10)]
     assert [summary(stage) for stage in plan("rl-haf", {"data": "coco"})] == chain
+
+
+@pytest.mark.parametrize(
+    ("keys", "size", "encoder", "weights"),
+    [
+        ({"data": "flickr8k"}, "small", "vit_base_patch32_clip", "hf-hub:"),
+        ({"data": "flickr8k", "encoder": "resnet18"}, "small", "resnet18", "None"),
+        ({"data": "flickr8k", "size": "tiny"}, "tiny", "patches", "None"),
+        ({}, "small", "patches", "None"),
+    ],
+)
+def test_rl_bests_encoder_and_size_reach_every_stage_and_yield_to_the_user(keys, size, encoder, weights):
+    stages = plan("rl-best", keys | {"rewards.sn.weight": 0.3}) + plan("rl-mlpr", keys | {"start_from": "best-xe"})
+    assert len(stages) == 6
+    for config in (stage.config for stage in stages):
+        assert config.size == size and config.encoder.startswith(encoder)
+        assert str(config.encoder_weights).startswith(weights)
+
+
+def test_clip_rewards_on_ready_features_are_refused_before_any_training(region_data, tmp_path):
+    keys = {"size": "tiny", "data": str(region_data), "runs_dir": str(tmp_path), "rewards.clipscore.weight": 1}
+    with pytest.raises(UserError, match="only ready features"):
+        train("rl-scst", keys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_stage_saves_the_decoding_that_it_validated_with(tiny):
+    outcome = train("pretrain-xe", tiny | {"risk_samples": 4, "temperature": 0.5})[-1]
+    decoding = Checkpoint.load(outcome.folder.path).decode
+    assert (decoding.risk_samples, decoding.temperature) == (4, 0.5)
 
 
 def test_the_gamma_sweep():

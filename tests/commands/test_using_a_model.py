@@ -85,10 +85,12 @@ def test_captioner_takes_paths_and_pictures_from_a_copied_checkpoint(mlpr_run, s
         Captioner.load(mlpr_run, beamsize=3)
 
 
-def test_captioner_gives_the_diverse_captions_best_first(mlpr_run, scenes):
+def test_the_diverse_captions_come_best_first(command, mlpr_run, scenes):
     captioner, image = Captioner.load(mlpr_run, beam_size=3, beam_groups=3, diversity=20), scenes / "images/00001.png"
     captions = captioner.candidates(image)
     assert len(set(captions)) == 3 and captions[0] == captioner.caption(image)
+    printed = command("caption", mlpr_run, image, "--all", "--json", beam_size=3, beam_groups=3, diversity=20).json
+    assert [row["caption"] for row in printed] == captions
     assert Captioner.load(mlpr_run).candidates(image) == [Captioner.load(mlpr_run).caption(image)]
 
 

@@ -116,6 +116,12 @@ def test_extraction_resumes_after_an_interruption(tmp_path, pictures, monkeypatc
     assert torch.equal(store.reader(POOLED, dict(enumerate(pictures))).read(range(20)).vectors, torch.stack(direct))
 
 
+def test_extracting_a_grid_also_stores_the_pooled_level(tmp_path, pictures):
+    store = FeatureStore(tmp_path / "store")
+    extract(store, SPEC, pictures, [GRID], torch.device("cpu"), Share())
+    assert store.digests(POOLED) == store.digests(GRID) == set(pictures)
+
+
 def test_extraction_refuses_a_disk_that_is_too_small(tmp_path, pictures, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 100}))
     with pytest.raises(UserError, match=r"20 images take .* Lower grid_size"):

@@ -26,6 +26,8 @@ from datamodules.records import ImageFiles
 from datamodules.scenes import write_scenes
 from datamodules.sources import load_dataset
 from experiments import clip_scores
+from experiments.folders import stage_key
+from experiments.plan import plan
 from experiments.runner import train
 from rewards.registry import RewardSettings, find_reward
 from rewards.rollout import Rollout
@@ -231,6 +233,15 @@ def test_without_open_clip_training_stops_at_once_and_the_metric_is_left_out(com
     assert not list(tmp_path.iterdir())
     result = command("evaluate", mlpr_run, "--json", metrics="cider,clipscore", output=tmp_path / "results.json")
     assert "CIDEr" in result.json and "CLIPScore" not in result.json and "captionrl[clip]" in result.err
+
+
+def test_other_weights_at_the_same_path_make_another_stage(tiny_clip, tmp_path):
+    weights, keys = tmp_path / "weights.safetensors", set()
+    for content in (b"one", b"another"):
+        weights.write_bytes(content)
+        own = {"rewards.clipscore.clip_model": "tiny-clip", "rewards.clipscore.clip_weights": str(weights)}
+        keys.add(stage_key(plan("rl-scst", own)[-1].config, "data", {}))
+    assert len(keys) == 2
 
 
 def test_ready_features_are_refused(tiny_clip):

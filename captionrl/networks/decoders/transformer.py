@@ -68,7 +68,7 @@ class Transformer(Decoder):
         self.grid = ImageMap(GRID, shapes, width, settings.feature_dropout)
         self.image_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.blocks = nn.ModuleList(Block(settings) for _ in range(settings.layers))
-        self.frequencies = nn.Buffer(1000 ** -torch.linspace(0, 1, width // 2), persistent=False)
+        self.frequencies = nn.Buffer(torch.logspace(0, -3, width // 2), persistent=False)
 
     def encode(self, features: Features) -> Memory:
         pooled, (grid, mask) = self.pooled(features).vectors, self.grid(features)
@@ -82,7 +82,7 @@ class Transformer(Decoder):
         return (memory.blocks[0].keys.new_zeros(len(rows), heads, 0, size),) * (2 * len(self.blocks))
 
     def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
-        earlier, cache = iter(state), []
+        earlier, cache = iter(state), list[Tensor]()
 
         def read(projected: Tensor) -> Tensor:
             query, *new = projected[..., None, :].unbind(1)
@@ -97,7 +97,8 @@ class Transformer(Decoder):
         """All positions at once, since given words need not wait for each other."""
 
         def read(projected: Tensor) -> Tensor:
-            attended = F.scaled_dot_product_attention(*packed.unpack(projected).permute(2, 0, 3, 1, 4), is_causal=True)
+            queries, keys, values = packed.unpack(projected).permute(2, 0, 3, 1, 4)
+            attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
             return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
 
         rows, positions = Rows.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
