@@ -1,8 +1,7 @@
 """Measuring in a process of its own, so that neither side inherits the other's memory or settings."""
 
 import multiprocessing
-import os
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -13,6 +12,14 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 CAPTIONRL = Path(sys.executable).with_name("captionrl")
+# A child's ru_maxrss starts at its parent's, so a small process starts each command.
+LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+seconds, kibibytes = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(f"{seconds:.1f} s, {kibibytes * 1024 / 1e9:.2f} GB")
+"""
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
@@ -21,7 +28,7 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -32,12 +39,8 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 def command(*words: object) -> str:
     """The time and the peak memory of a whole process."""
-    start = time.perf_counter()
-    process = subprocess.Popen([*map(str, words)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"Failed: {words}")
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    launch = [sys.executable, "-S", "-c", LAUNCHER, *map(str, words)]
+    return subprocess.run(launch, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
 def row(*cells: object) -> None:

@@ -25,7 +25,7 @@ from captionrl.text.special import EOS
 from datamodules.batch import Batch
 from datamodules.prepared import PreparedData
 
-MODELS = {"cnn-rnn": "newfc", "topdown": "updown"}  # our decoder, and the peer's of the same design
+MODELS = {"cnn-rnn": "newfc", "topdown": "updown"}  # our decoder, and the peer's nearest to it
 LABEL_LENGTH = 16  # its preparation cuts references there
 
 

@@ -86,7 +86,8 @@ class Bench:
             return "rl-mlpr", start | {"sentence_policy.hidden": WIDTH, "rewards.vision_language.network": network}
         if method == "SN + REN":
             return "rl-haf", start | {"rewards.sn.network": self.judge("pretrain-sn")}
-        changes = {"SCST": {}, "leave-one-out": {"baseline": method}, "KL and entropy": {"kl": 0.01, "entropy": 0.01}}
+        regularised = {"kl": 0.01, "entropy": 0.01, "sample_dropout": False}
+        changes = {"SCST": {}, "leave-one-out": {"baseline": method}, "KL and entropy": regularised}
         return "rl-scst", start | changes[method]
 
     def now(self) -> float:

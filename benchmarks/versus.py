@@ -23,7 +23,7 @@ from rewards.rollout import Rollout
 def compare(bench: Bench, checkout: Path, turns: int) -> None:
     for decoder in MODELS:
         isolated(warm_peer, bench, checkout, decoder)
-    header("step", "images", "words: peer, ours", "peer", "ours", "times as fast", "peak memory: peer, ours")
+    header("step", "images", "words: peer, ours", "peer", "ours", "times as fast", "memory above imports: peer, ours")
     for method, decoder in ((method, decoder) for method in ("SCST", "XE") for decoder in MODELS):
         stage = isolated(bench.stage, method, decoder)
         for images in BATCHES:

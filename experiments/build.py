@@ -12,7 +12,7 @@ from captionrl.checkpoint import JUDGES, Checkpoint
 from captionrl.decoding import DecodeSettings
 from captionrl.errors import UserError
 from captionrl.networks.base import Network
-from captionrl.networks.decoders import find_decoder
+from captionrl.networks.decoders import DECODERS, find_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import calibrate
 from datamodules.datamodule import CaptionDataModule
@@ -34,7 +34,7 @@ def levels_needed(stage: Stage) -> list[str]:
     """The image features that a stage reads, as far as that is known before its inputs are trained."""
     config = stage.config
     if isinstance(config, XeConfig):
-        return list(find_decoder(config.decoder.use).levels)
+        return [] if config.start_from else list(find_decoder(config.decoder.use).levels)
     if isinstance(config, EmbeddingConfig):
         return list(JUDGES[config.network].levels)
     assert isinstance(config, RlConfig)
@@ -125,16 +125,18 @@ class Builder:
     def input(self, role: str) -> Checkpoint:
         """An earlier stage's model, which must fit this stage's data."""
         decoder = _own_decoder(self.stage) if role == POLICY else None
-        model = Checkpoint.load(self.inputs[role], decoder, key="start_decoder")
+        key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
+        model = Checkpoint.load(self.inputs[role], decoder, key)
         if model.vocabulary != self.data.corpus.vocabulary:
             had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
             raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
         reads_images = any(network.levels for network in model.networks.values())
         if reads_images and not model.encoder.fits(self.data.spec):
             spec = model.encoder
+            weights = f" encoder_weights={spec.weights or 'null'}" if spec.weights or self.data.spec.weights else ""
             raise UserError(
                 f"{self.inputs[role]} was trained on other features. "
-                f"Set encoder={spec.name} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
+                f"Set encoder={spec.name}{weights} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
             )
         return model
 
@@ -145,7 +147,10 @@ def _own_decoder(stage: Stage | Path) -> str | None:
         return None
     if isinstance(stage.config, RlConfig):
         return stage.config.start_decoder or _own_decoder(stage.inputs[POLICY])
-    return stage.config.decoder.use if isinstance(stage.config, XeConfig) else None
+    assert isinstance(stage.config, XeConfig)
+    if stage.config.decoder.use not in DECODERS:
+        return stage.config.decoder.use
+    return _own_decoder(stage.inputs[POLICY]) if stage.config.start_from else None
 
 
 def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:

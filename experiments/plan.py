@@ -1,7 +1,7 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from captionrl.checkpoint import checkpoint_path
 from captionrl.encoders import PATCHES
 from captionrl.errors import UserError, unknown
 from captionrl.networks.decoders import find_decoder
+from captionrl.plugins import source_file
 from datamodules.prepared import DataSettings
 from datamodules.scenes import SCENES
 from experiments.keys import assign, keys_of, type_of, unknown_key
@@ -96,8 +97,25 @@ class _Planner:
                     stage.inputs[role] = checkpoint_path(Path(reference).expanduser())
                 else:
                     raise unknown(f"recipe or checkpoint for {role}:", reference, NAMES)
+            self.check_decoder_keys(recipe, stage)
             self.stages[recipe] = stage
         return self.stages[recipe]
+
+    def check_decoder_keys(self, recipe: Recipe, stage: Stage) -> None:
+        """An XE stage that goes on keeps the earlier one's decoder, so a key that asks for another would be lost."""
+        config, first = stage.config, stage.lineage()[0].config
+        if not isinstance(config, XeConfig) or not config.start_from:
+            return
+        earlier = asdict(first.decoder) if isinstance(first, XeConfig) and not first.start_from else {}
+        keys = [*recipe.written(config.size), *self.overrides, *(self.study.last if recipe == self.target else ())]
+        for key in keys:
+            section, _, name = key.removeprefix(f"{recipe.name}.").partition(".")
+            if section != "decoder":
+                continue
+            value = getattr(config.decoder, name or "use")
+            names_a_checkpoints_class = not earlier and source_file(str(value))
+            if value != earlier.get(name or "use") and not names_a_checkpoints_class:
+                raise UserError(f"{recipe.name} goes on with the decoder of {config.start_from}. Leave out {key}.")
 
     def configure(self, recipe: Recipe) -> StageConfig:
         prefix = f"{recipe.name}."
@@ -163,9 +181,10 @@ def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[
 
     size = size_of(shared(Recipe.preferred, None) | shared(Recipe.written, None) | dict(overrides))
     given = shared(Recipe.written, size) | dict(overrides)
-    # A built-in recipe names its encoder under a size. Its weights must not reach another encoder, or the scenes.
-    own_encoder = "encoder" in given or given.get("data", SCENES) == SCENES
-    return shared(Recipe.preferred, None if own_encoder else size) | shared(Recipe.written, size)
+    preferred = shared(Recipe.preferred, size)
+    if "encoder" in given or given.get("data", SCENES) == SCENES:  # then the built-in recipe's encoder is not used
+        preferred = {key: value for key, value in preferred.items() if not key.startswith("encoder")}
+    return preferred | shared(Recipe.written, size)
 
 
 def size_of(given: Mapping[str, Any]) -> str:

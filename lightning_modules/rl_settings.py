@@ -55,6 +55,8 @@ class RlSettings:
     def __post_init__(self) -> None:
         require_range(self, "samples", low=1, high=1024)
         require_range(self, "entropy", "kl", low=0)
+        if self.kl and self.sample_dropout:
+            raise UserError("kl would count the noise of dropout as divergence. Set sample_dropout=false.")
         if self.samples == 1 and self.baseline in NEED_SEVERAL_SAMPLES:
             raise UserError(f"The {self.baseline} baseline compares an image's samples. Set samples=2 or more.")
 

@@ -13,7 +13,7 @@ from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Row, Study
 from experiments.folders import StageFolder, stage_key
 from experiments.keys import keys_of, type_of, unknown_key
 from experiments.launch import make_trainer
-from experiments.plan import SHARED_KEYS, Stage, StudyKeys, plan
+from experiments.plan import SHARED_KEYS, Stage, StudyKeys, plan, size_of
 from experiments.recipe import NAMES
 from experiments.runner import DataSets, keys_of_inputs
 from experiments.schema import MODULES, CaptionerConfig
@@ -144,12 +144,18 @@ def _plan_row(row: Row, study: Study, used: set[str]) -> list[Stage]:
         if not issubclass(schema, CaptionerConfig):
             raise UserError(f"{row.recipe.name} trains no captioner.")
         last = {key: value for key, value in row.keys.items() if type_of(schema, key) and key not in SHARED_KEYS}
+        if row.keys.get("start_from"):  # the decoder is made by an earlier stage
+            last = {key: value for key, value in last.items() if key.partition(".")[0] != "decoder"}
         others = {key: value for key, value in row.keys.items() if key not in last}
         for key in others:
             if "." not in key and not any(type_of(each, key) for each in MODULES.values()):
                 raise unknown_key(key, [*ROW_SETTINGS, *keys_of(schema, key)])
         variant = (re.sub("[^A-Za-z0-9]+", "-", row.name)[:40].strip("-") or "row") if last else ""
-        return plan(replace(row.recipe, variant=variant), others, StudyKeys(last, study.layers, used))
+        keys = StudyKeys(last, study.layers, used)
+        stages = plan(replace(row.recipe, variant=variant), others, keys)
+        if (size := stages[-1].config.size) != size_of(keys.merged() | others):
+            raise UserError(f"its recipe sets size={size}, and the study's other keys do not. Give the study a size.")
+        return stages
     except UserError as error:
         raise UserError(f"In the row '{row.name}': {error}") from error
 

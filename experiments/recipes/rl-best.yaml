@@ -4,8 +4,13 @@ size: small
 start_from: best-xe
 baseline: leave-one-out
 paper:
+  encoder: vit_base_patch16_clip_quickgelu_224.openai
+  encoder_weights: hf-hub:timm/vit_base_patch16_clip_224.openai/open_clip_model.safetensors
+  image_size: null
   optimiser: {lr: 1.0e-5}
   trainer: {max_epochs: 15}
 small:
+  encoder: vit_base_patch32_clip_quickgelu_224.openai
+  encoder_weights: hf-hub:timm/vit_base_patch32_clip_224.openai/open_clip_model.safetensors
   optimiser: {lr: 1.5e-4}
   trainer: {max_epochs: 10}

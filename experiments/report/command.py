@@ -18,7 +18,7 @@ from experiments.report.exports import as_csv, as_latex, as_markdown
 from experiments.report.html import as_html
 from experiments.report.results import Results, measure
 from experiments.report.subject import Subject, subject_of_folders, subject_of_study
-from experiments.report.trained import Places
+from experiments.report.trained import Places, StudyPlaces
 from experiments.runner import DataSets
 
 FORMATS = (".html", ".md", ".tex", ".csv")
@@ -62,7 +62,7 @@ def report_runs(
 
 
 def _subject_of_design(design: Design, record: StudyRecord) -> Subject:
-    places = {key: Places(**places_of(task.stage)) for key, task in design.tasks.items() if task.split}
+    places = {key: StudyPlaces(**places_of(task.stage)) for key, task in design.tasks.items() if task.split}
     return subject_of_study(record, design.runs_dir, places)
 
 

@@ -30,6 +30,15 @@ class Places:
     def given(self) -> dict[str, str]:
         return {field.name: value for field in fields(Places) if (value := getattr(self, field.name))}
 
+    def hold_training_data(self) -> bool:
+        """Other data may give other captions, even for images of the same names."""
+        return not (self.data or self.features)
+
+
+class StudyPlaces(Places):
+    def hold_training_data(self) -> bool:
+        return True  # the stage was found by a key that covers its data's contents
+
 
 class Trained:
     def __init__(self, folder: StageFolder, places: Places) -> None:
@@ -70,7 +79,7 @@ class Trained:
         ignored = {"seed", *(f"trainer.{name}" for name in NO_EFFECT_IN_TRAINER), *NO_EFFECT}
         ignored -= {field.name for field in fields(DataSettings)} - {"cache_dir"}
         settings = {key: value for key, value in flatten(self.config) if key not in ignored and value is not None}
-        inputs = {role: each.method() for role, each in self.inputs.items() if isinstance(each, Trained)}
+        inputs = {role: each.method() if isinstance(each, Trained) else each for role, each in self.inputs.items()}
         return value_digest([settings, inputs])
 
     def data_settings(self) -> DataSettings:
@@ -79,11 +88,12 @@ class Trained:
     def captions(self, split: str, ids: list[str]) -> list[str]:
         """One for each image. They are decoded only if the folder does not hold them."""
         saved = self.folder.captions(split)
-        if self.folder.has_captions(split) and (found := dict(read_predictions(saved))).keys() == set(ids):
+        as_trained = self.places.hold_training_data()
+        held = as_trained and self.folder.has_captions(split)
+        if held and (found := dict(read_predictions(saved))).keys() == set(ids):
             return [found[image] for image in ids]
         with tempfile.TemporaryDirectory() as scratch:
-            keep = not self.places.data and os.access(self.folder.path, os.W_OK)  # other data gives other captions
-            path = saved if keep else Path(scratch, saved.name)
+            path = saved if as_trained and os.access(self.folder.path, os.W_OK) else Path(scratch, saved.name)
             keys = self.places.given() | {"split": split, "output": str(path)}
             if self.places.decoder and self._has_built_in_decoder():  # it is meant for other rows
                 del keys["decoder"]

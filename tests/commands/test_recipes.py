@@ -138,6 +138,14 @@ def test_rl_bests_encoder_and_size_reach_every_stage_and_yield_to_the_user(keys,
         assert str(config.encoder_weights).startswith(weights)
 
 
+@pytest.mark.parametrize("size", SIZES)
+def test_rl_best_reads_the_features_of_its_xe_stage(size, mlpr_run):
+    for keys in ({}, {"encoder": "resnet18"}):
+        keys = {"data": "coco", "size": size, **keys}
+        stages = plan("rl-best", keys) + plan("rl-best", keys | {"start_from": str(mlpr_run)})
+        assert len({stage.config.encoder_spec() for stage in stages}) == 1
+
+
 def test_clip_rewards_on_ready_features_are_refused_before_any_training(region_data, tmp_path):
     keys = {"size": "tiny", "data": str(region_data), "runs_dir": str(tmp_path), "rewards.clipscore.weight": 1}
     with pytest.raises(UserError, match="only ready features"):

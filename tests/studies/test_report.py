@@ -18,8 +18,8 @@ from experiments.report.exports import latex_text, markdown_text
 from experiments.report.gallery import make_gallery
 from experiments.report.results import measure
 from experiments.report.subject import subject_of_folders
-from experiments.report.trained import Places
-from experiments.runner import DataSets
+from experiments.report.trained import Places, Trained
+from experiments.runner import DataSets, train
 from experiments.scoring import score_files
 from tests.studies.conftest import ROW, SCRIPT, TITLE
 
@@ -148,3 +148,9 @@ def test_markdown_text(text):
 def test_latex_text():
     expected = r"{[}a\_b{]} \& 5\% \#1 \$\{\} \textbackslash{}x \textasciicircum{}\textasciicircum{}5c a-{}-b"
     assert latex_text("[a_b] &\n\n5% #1 ${} \\x ^^5c a--b") == expected
+
+
+def test_stages_from_different_models_are_not_seeds_of_one_method(tiny, mlpr_run, haf_run):
+    keys = [{"start_from": str(run), "seed": seed} for seed, run in enumerate([mlpr_run, haf_run])]
+    folders = [train("rl-scst", tiny | each)[-1].folder for each in keys]
+    assert len({Trained(folder, Places()).method() for folder in folders}) == 2

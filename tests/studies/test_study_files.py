@@ -125,3 +125,14 @@ def test_the_guides_studies_plan(design):
     page = (Path(__file__).parents[2] / "docs" / "ablations.md").read_text("utf-8")
     studies = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert [list(design(study).cautions()) for study in studies] == [[], []]
+
+
+def test_a_rows_decoder_reaches_the_stage_that_its_xe_goes_on_from(design):
+    planned = design("rows:\n  a: {recipe: pretrain-xe, start_from: pretrain-xe, decoder: transformer}\n")
+    assert last(planned, "a").lineage()[0].config.decoder.use == "transformer"
+
+
+def test_a_recipe_with_a_size_of_its_own_needs_the_study_to_have_one(tmp_path):
+    (tmp_path / "study.yaml").write_text("rows:\n  a: rl-best\n")
+    with pytest.raises(UserError, match="Give the study a size"):
+        Design(read_study(str(tmp_path / "study.yaml"), {"data": str(tmp_path)}))

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode, sampling
 from captionrl.encoders import EncoderSpec
+from captionrl.errors import UserError
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
@@ -112,7 +113,7 @@ def test_the_policy_gradient_is_unbiased(monkeypatch, settings):
 @pytest.mark.parametrize("samples", [1, 2])
 @pytest.mark.parametrize(("entropy", "kl"), [(0.7, 0), (0, 0.9), (0.3, 0.5)])
 def test_the_entropy_bonus_and_the_kl_penalty_have_their_exact_gradients(monkeypatch, samples, entropy, kl):
-    toy = Toy(monkeypatch, baseline="frozen", samples=samples, entropy=entropy, kl=kl)
+    toy = Toy(monkeypatch, baseline="frozen", samples=samples, entropy=entropy, kl=kl, sample_dropout=False)
     start = toy.probabilities.detach()
     toy.decoder.head.weight.data.add_(torch.randn(6, 8))  # stands in for training
     chances = toy.probabilities = toy.decoder.score(toy.batch.features, parts.grouped([CAPTIONS]))[0].sum(-1).exp()
@@ -123,6 +124,11 @@ def test_the_entropy_bonus_and_the_kl_penalty_have_their_exact_gradients(monkeyp
     if kl and samples == 1:
         logged = torch.stack([toy.step(caption)["curves"]["rl/kl"] for caption in CAPTIONS])
         assert_close(logged @ chances, divergence)
+
+
+def test_kl_refuses_dropout():
+    with pytest.raises(UserError, match="sample_dropout=false"):
+        RlSettings(kl=0.1, sample_dropout=True)
 
 
 def test_eq_8_as_printed_is_biased(monkeypatch):

@@ -9,7 +9,8 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.errors import UserError
 from captionrl.networks.decoders import Decoder
 from experiments.evaluation import evaluate
-from experiments.runner import train
+from experiments.plan import plan
+from experiments.runner import Runner, train
 
 
 def kept(outcome):
@@ -51,6 +52,31 @@ def test_xe_goes_on_from_an_earlier_stage(tiny):
     (first,) = train("pretrain-xe", tiny | {"decoder": "fed-lstm"})
     (second,) = train("pretrain-xe", tiny | {"start_from": str(first.folder.path), "optimiser.lr": 0.0})
     assert_close(kept(second), kept(first))
+
+
+OWN_DECODER = "from captionrl.networks.decoders.lstm import FedLstm\n\n\nclass Mine(FedLstm):\n    pass\n"
+
+
+def test_xe_goes_on_with_the_users_own_decoder_and_reads_only_its_levels(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_DECODER)
+    (tmp_path / "first.yaml").write_text("extends: pretrain-xe\ndecoder: mine.py:Mine")
+    runner = Runner(plan("pretrain-xe", tiny | {"start_from": str(tmp_path / "first.yaml")}))
+    first, second = runner.run()
+    assert runner.levels == ["pooled"]
+    assert type(runner.builder(second.stage).build()[0].decoder).__name__ == "Mine"
+    with pytest.raises(UserError, match="Name it yourself: decoder="):
+        train("pretrain-xe", tiny | {"start_from": str(first.folder.path)})
+    train("pretrain-xe", tiny | {"start_from": str(first.folder.path), "decoder": f"{tmp_path}/mine.py:Mine"})
+
+
+def test_decoder_keys_that_would_be_lost_are_refused(tiny, mlpr_run):
+    for keys in (
+        {"start_from": str(mlpr_run), "decoder.dropout": 0.1},
+        {"start_from": "mlpr-row1", "pretrain-xe.decoder": "topdown"},
+    ):
+        with pytest.raises(UserError, match="goes on with the decoder of"):
+            plan("pretrain-xe", tiny | keys)
+    assert plan("pretrain-xe", tiny | {"start_from": "mlpr-row1", "decoder.width": 8})[0].config.decoder.width == 8
 
 
 def test_a_transformers_width_must_suit_its_heads(tiny):
