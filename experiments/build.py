@@ -147,7 +147,8 @@ def _own_decoder(stage: Stage | Path) -> str | None:
         return None
     if isinstance(stage.config, RlConfig):
         return stage.config.start_decoder or _own_decoder(stage.inputs[POLICY])
-    assert isinstance(stage.config, XeConfig)
+    if not isinstance(stage.config, XeConfig):
+        return None
     if stage.config.decoder.use not in DECODERS:
         return stage.config.decoder.use
     return _own_decoder(stage.inputs[POLICY]) if stage.config.start_from else None

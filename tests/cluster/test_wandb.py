@@ -69,7 +69,7 @@ def test_offline_runs_hold_the_local_curves_on_two_ranks_and_over_resumes(train,
     assert len(ids) == 3 and path.name == first.name
 
     plotted = {curve for section in SECTIONS.values() for curve in section}
-    assert plotted - curves == {"reward/", "loss/ren", "ren/weight", "ren/spread", "ren/gain"}
+    assert plotted - curves == {"reward/", "rl/kl", "loss/ren", "ren/weight", "ren/spread", "ren/gain"}
     assert {"reward/cider", "reward/vision_language"} <= curves
 
     (table,) = (json.loads(file.read_text()) for file in path.parent.glob("files/media/table/*.json"))

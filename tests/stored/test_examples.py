@@ -35,7 +35,8 @@ def test_each_current_format_has_an_example():
         }
         for each in EXAMPLES
     ]
-    assert FORMAT_VERSIONS in versions
+    studies = [read(path)["format"] for path in Path(__file__).parents[1].glob("studies/stored/**/*.json")]
+    assert FORMAT_VERSIONS in [each | {"study": study} for each in versions for study in studies]
 
 
 def test_a_checkpoint_alone_captions_an_image(example, tmp_path):
