@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError
 from captionrl.progress import notice, printable
 from experiments.supervision import supervised
@@ -161,6 +162,7 @@ def caption(
         from captionrl.progress import track
         from experiments.inference import load_captioner
 
+        keep_freed_memory()
         paths, overrides = _paths_and_keys(arguments)
         images = find_images(paths)
         captions = load_captioner(run, overrides).candidates_each(images)
