@@ -56,7 +56,8 @@ def extract(
             unreadable[digest] = str(result)
             continue
         # The pooled level takes next to no room, and a later recipe would have to run the backbone again for it.
-        pending[digest] = {level: result[level].half() for level in (*levels, POOLED)}
+        # It is written first, so an image that counts as done after a kill has it too.
+        pending[digest] = {level: result[level].half() for level in (POOLED, *levels)}
         if not all(vectors.isfinite().all() for vectors in pending[digest].values()):
             raise UserError(f"The features of {mine[digest].path} are not finite numbers below 65,504.")
         if not announced:
