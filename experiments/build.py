@@ -141,17 +141,14 @@ class Builder:
         return model
 
 
-def _own_decoder(stage: Stage | Path) -> str | None:
+def _own_decoder(stage: Stage) -> str | None:
     """The decoder that the user's own settings name, for this stage's policy or those before it."""
-    if isinstance(stage, Path):
-        return None
-    if isinstance(stage.config, RlConfig):
-        return stage.config.start_decoder or _own_decoder(stage.inputs[POLICY])
-    if not isinstance(stage.config, XeConfig):
-        return None
-    if stage.config.decoder.use not in DECODERS:
-        return stage.config.decoder.use
-    return _own_decoder(stage.inputs[POLICY]) if stage.config.start_from else None
+    for config in (each.config for each in reversed(stage.lineage())):
+        if isinstance(config, RlConfig) and config.start_decoder:
+            return config.start_decoder
+        if isinstance(config, XeConfig) and config.decoder.use not in DECODERS:
+            return config.decoder.use
+    return None
 
 
 def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:

@@ -85,10 +85,8 @@ class Decoder(Network, ABC):
             outputs = self._stepped_outputs(features, captions, packed, own_words)
         else:
             outputs = self.outputs(features, captions, packed)
-        words, probabilities = (
-            packed.pack(captions),
-            self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban),
-        )
+        words = packed.pack(captions)
+        probabilities = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban)
         log_probs = self.head.log_prob(outputs, words, probabilities)
         if smoothing:
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)

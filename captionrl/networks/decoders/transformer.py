@@ -49,9 +49,9 @@ class Block(nn.Module):
         x = x + self.dropout(self.words_out(read(self.words_in(self.norms[0](x)).view(len(x), 3, self.heads, -1))))
         queries = rows.to_images(self.image_query(self.norms[1](x)), len(seen.keys))
         scores = queries.unflatten(2, (self.heads, -1)).transpose(1, 2) @ seen.keys.mT
-        weights = (scores if seen.mask is None else scores.masked_fill(~seen.mask[:, None, None], -torch.inf)).softmax(
-            3
-        )
+        if seen.mask is not None:
+            scores = scores.masked_fill(~seen.mask[:, None, None], -torch.inf)
+        weights = scores.softmax(3)
         x = x + self.dropout(self.image_out(rows.from_images((weights @ seen.values).transpose(1, 2).flatten(2))))
         return x + self.dropout(self.narrow(self.widen(self.norms[2](x)).relu())), weights
 
