@@ -1,13 +1,10 @@
 """The pieces that networks are made of."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from captionrl.features import Features, Level
 from captionrl.networks.base import Shapes
-from captionrl.networks.rows import Rows
 from captionrl.networks.stepwise import StepLinear
 
 # Adam moves every weight at one rate. With thousands of inputs at a spread of 1, the image would saturate the gates.
@@ -85,40 +82,3 @@ def lstm_update(switches: Tensor, candidate: Tensor, cell: Tensor) -> tuple[Tens
     write, keep, read = switches.sigmoid().chunk(3, 1)
     cell = torch.addcmul(keep * cell, write, candidate)
     return read * tanh(cell), cell
-
-
-class Attended(NamedTuple):
-    """A level made ready for attention, once per image."""
-
-    level: Level
-    keys: Tensor  # (B, K, A)
-
-
-class AdditiveAttention(nn.Module):
-    """softmax_k(w · tanh(W·v_k + U·h))."""
-
-    def __init__(self, width: int, attention_width: int) -> None:
-        super().__init__()
-        self.key = nn.Linear(width, attention_width)
-        self.query = StepLinear(width, attention_width, bias=False)
-        self.score = nn.Parameter(torch.randn(attention_width) * attention_width**-0.5)
-
-    def prepare(self, level: Level) -> Attended:
-        return Attended(level, 2 * self.key(level.vectors))
-
-    def weights(self, attended: Attended, rows: Rows, hidden: Tensor) -> Tensor:  # (N, K)
-        # tanh(x) = 2·sigmoid(2x) − 1, and the softmax cancels the constant. The sum is built in one buffer.
-        squashed = rows.of(attended.keys).add_(self.query(hidden)[:, None], alpha=2).sigmoid_()
-        scores = (squashed @ (2 * self.score).expand(len(rows), -1)[..., None])[..., 0]  # batched, to use every thread
-        if attended.level.mask is not None:
-            scores = scores.masked_fill(~rows.of(attended.level.mask), -torch.inf)
-        return scores.softmax(1)
-
-    def forward(self, attended: Attended, rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The context (N, H) and the weights (N, K)."""
-        weights = self.weights(attended, rows, hidden)
-        return weighted_sum(attended.level.vectors, rows, weights), weights
-
-
-def weighted_sum(vectors: Tensor, rows: Rows, weights: Tensor) -> Tensor:
-    return rows.from_images(rows.to_images(weights, len(vectors)) @ vectors)

@@ -1,14 +1,15 @@
 """Matrix products in the form that runs fastest for a decoder's shapes.
 
-On a CPU, threads share a product out by the rows of its left factor, and each reads all of the right one. A step has
-few rows and large weights, so it pays to make them share the weights instead.
+A step has few rows and large weights, so on a CPU its time goes into reading the weights. Cut into blocks of
+consecutive rows, they are read once, in order and by one thread each, and a block stays in that core's cache.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FEW_ROWS, VERY_FEW_ROWS = 256, 24
+FEW_ROWS, MANY_WEIGHTS = 256, 750_000
+OUTPUT_BLOCK, SUMMED_BLOCK = 128, 256  # rows of the weights
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -23,19 +24,23 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
         result = F.linear(inputs, weight, bias)
         return result if out is None else out.copy_(result)
     out = inputs.new_empty(len(inputs), len(weight)) if out is None else out
-    if not _shared_badly(inputs):
-        return torch.addmm(bias, inputs, weight.T, out=out)
-    return torch.add(
-        product(inputs, weight.T) if len(inputs) <= VERY_FEW_ROWS else (weight @ inputs.T).T, bias, out=out
-    )
+    whole = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _bound_by_reading(inputs, weight) else 0
+    if whole:
+        blocks = weight[:whole].unflatten(0, (-1, OUTPUT_BLOCK))
+        parts = torch.bmm(inputs.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1)
+        torch.add(parts, bias[:whole].view(parts.shape[1:]), out=out[:, :whole].view(parts.shape))
+    if whole < len(weight):
+        torch.addmm(bias[whole:], inputs, weight[whole:].T, out=out[:, whole:])
+    return out
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
-    if not _shared_badly(left) or right.shape[1] % 2:
-        return left @ right
-    halves = right.unflatten(1, (2, -1)).transpose(0, 1)
-    return torch.bmm(left.expand(2, -1, -1), halves).transpose(0, 1).flatten(1)
+def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight`."""
+    if not _bound_by_reading(gradient, weight) or len(weight) % SUMMED_BLOCK:
+        return gradient @ weight
+    blocks = weight.unflatten(0, (-1, SUMMED_BLOCK))
+    return torch.bmm(gradient.unflatten(1, blocks.shape[:2]).transpose(0, 1), blocks).sum(0)
 
 
-def _shared_badly(left: Tensor) -> bool:
-    return left.is_cpu and left.dtype == torch.float32 and torch.get_num_threads() > 1 and len(left) <= FEW_ROWS
+def _bound_by_reading(rows: Tensor, weight: Tensor) -> bool:
+    return rows.is_cpu and rows.dtype == torch.float32 and len(rows) <= FEW_ROWS and weight.numel() >= MANY_WEIGHTS

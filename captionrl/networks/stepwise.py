@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captionrl.networks.products import compute_dtype, linear, product
+from captionrl.networks.products import compute_dtype, input_gradient, linear
 
 Notes = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
 
@@ -103,7 +103,7 @@ class _LinearStep(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         inputs, weight = ctx.saved_tensors
         ctx.notes.append((inputs.detach(), gradient))
-        return product(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
+        return input_gradient(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _EmbeddingStep(torch.autograd.Function):

@@ -3,10 +3,12 @@ import torch
 from torch.testing import assert_close
 
 from captionrl.features import GRID, Level
+from captionrl.networks import products
+from captionrl.networks.attention import AdditiveAttention
 from captionrl.networks.base import Shapes
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.layers import AdditiveAttention, Dropout, ImageMap, LSTMCell
-from captionrl.networks.products import FEW_ROWS, linear, product
+from captionrl.networks.layers import Dropout, ImageMap, LSTMCell
+from captionrl.networks.products import FEW_ROWS, input_gradient, linear
 from captionrl.networks.rows import Rows
 from captionrl.networks.word_head import WordHead
 from captionrl.text.special import BOS, EOS, UNK
@@ -14,14 +16,14 @@ from tests import parts
 from tests.parts import A, B, C
 
 
-@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("rows", [1, 7, FEW_ROWS, FEW_ROWS + 1])
-@pytest.mark.parametrize("words", [21, 22])
-def test_every_form_of_the_product_equals_torchs(monkeypatch, threads, rows, words):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    head, inputs = WordHead(6, words).requires_grad_(False), torch.randn(rows, 6)
+@pytest.mark.parametrize("words", [21, 512, 531])
+def test_every_form_of_the_product_equals_torchs(monkeypatch, rows, words):
+    monkeypatch.setattr(products, "MANY_WEIGHTS", 0)
+    head, inputs, gradient = WordHead(6, words).requires_grad_(False), torch.randn(rows, 6), torch.randn(rows, words)
     assert_close(linear(inputs, head.weight, head.bias), head(inputs))
-    assert_close(linear(inputs, head.weight, None), product(inputs, head.weight.T))
+    assert_close(linear(inputs, head.weight, None), inputs @ head.weight.T)
+    assert_close(input_gradient(gradient, head.weight), gradient @ head.weight, atol=1e-4, rtol=1e-5)
     assert_close(head.probabilities(inputs, head.buffer(rows), ban=False), head(inputs).softmax(1))
 
 
@@ -36,14 +38,17 @@ def test_lstm_cell_equals_torchs():
     assert_close(ours([inputs], hidden, cell), theirs(inputs, (hidden, cell)))
 
 
-def test_attention_equals_its_formula():
+def test_attention_and_its_gradients_equal_the_formulas():
     attention, vectors, hidden = AdditiveAttention(4, 3), torch.randn(2, 5, 4), torch.randn(3, 4)
+    leaves = [vectors.requires_grad_(), hidden.requires_grad_(), *attention.parameters()]
     rows = Rows.at(torch.tensor([3, 0, 2]), per_image=2)
     context, weights = attention(attention.prepare(Level(vectors)), rows, hidden)
     own = vectors[[1, 0, 1]]
     expected = (torch.tanh(attention.key(own) + attention.query(hidden)[:, None]) @ attention.score).softmax(1)
     assert_close(weights, expected)
     assert_close(context, (expected[..., None] * own).sum(1))
+    direction = torch.randn_like(weights)
+    assert_close(*(torch.autograd.grad(result, leaves, direction) for result in (weights, expected)))
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from captionrl.features import GRID, Features
+from captionrl.networks.attention import AdditiveAttention, Attended
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, lstm_update
+from captionrl.networks.layers import ImageMap, lstm_update
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import StepLinear
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.features import GRID, Features
+from captionrl.networks.attention import AdditiveAttention, Attended, weighted_sum
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, LSTMCell, tanh, weighted_sum
+from captionrl.networks.layers import ImageMap, LSTMCell, tanh
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import StepLinear
 

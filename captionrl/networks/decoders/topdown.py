@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.features import FINE, GRID, Features
+from captionrl.networks.attention import AdditiveAttention, Attended
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
-from captionrl.networks.layers import AdditiveAttention, Attended, ImageMap, LSTMCell
+from captionrl.networks.layers import ImageMap, LSTMCell
 from captionrl.networks.rows import Rows, State
 from captionrl.networks.stepwise import StepLinear
 
