@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import timm
@@ -69,7 +70,8 @@ def _models(bench: Bench) -> tuple[str, Path]:
 def time_extraction(bench: Bench) -> None:
     header("backbone", "bare, images/s", "`prepare`, images/s", "share")
     for name in BACKBONES:
-        bare, ours = isolated(_bare_rate, bench, name), isolated(_extraction_rate, bench, name)
+        turns = [(isolated(_bare_rate, bench, name), isolated(_extraction_rate, bench, name)) for _ in range(3)]
+        bare, ours = map(median, zip(*turns, strict=True))
         row(name, f"{bare:.1f}", f"{ours:.1f}", f"{ours / bare:.0%}")
 
 
@@ -79,7 +81,7 @@ def _bare_rate(bench: Bench, name: str) -> float:
     keep_freed_memory()
     model = timm.create_model(name, num_classes=0).eval().to(bench.device, memory_format=torch.channels_last)
     pixels = torch.randn(64, 3, 224, 224, device=bench.device).to(memory_format=torch.channels_last)
-    sizes = (8, 8, 32) if bench.device == "cpu" else (64, 64)
+    sizes = (8, 32, 32) if bench.device == "cpu" else (64, 64)
     return max(64 / seconds_of(lambda n=n: [model(part).sum().item() for part in pixels.split(n)]) for n in sizes)
 
 

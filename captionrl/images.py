@@ -102,7 +102,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         colours = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), colours)
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")  # exif_transpose has already copied it
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:

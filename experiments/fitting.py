@@ -6,7 +6,6 @@ from typing import Any
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 
 from captionrl import termination
-from captionrl.allocator import keep_freed_memory
 from captionrl.distributed import gather_objects
 from captionrl.encoders import READY
 from captionrl.errors import UserError
@@ -29,7 +28,6 @@ def fit(
     builder: Builder, folder: StageFolder, hardware: Mapping[str, Any], origin: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every rank calls this, while rank 0 holds the stage's lock. Returns what result.json holds."""
-    keep_freed_memory()
     module, datamodule = builder.build()
     name, config, fabric, data = builder.stage.name, builder.stage.config, builder.fabric, builder.data
 

@@ -11,6 +11,7 @@ from lightning_fabric import Fabric
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 
+from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError, unknown
 from experiments.supervision import Supervisor
 from lightning_modules.callbacks.resume import WholeCheckpoints
@@ -47,6 +48,7 @@ def hardware(*trainers: Mapping[str, Any]) -> dict[str, Any]:
 def launch(trainer: Mapping[str, Any]) -> Fabric:
     """The ranks exist from here on, so that they can share the work that comes before any Trainer."""
     _quieten_lightning()
+    keep_freed_memory()
     settings = hardware(trainer)
     try:
         fabric = Fabric(**settings)

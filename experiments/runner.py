@@ -8,7 +8,6 @@ from typing import Any
 
 from filelock import Timeout
 
-from captionrl.allocator import keep_freed_memory
 from captionrl.files import file_digest, value_digest
 from captionrl.progress import notice
 from datamodules.datamodule import CaptionDataModule
@@ -143,7 +142,6 @@ class Runner:
 
     def prepare(self) -> PreparedData:
         """Download, check, tokenise and extract all that the stages will need."""
-        keep_freed_memory()
         data = self.data(self.stages[-1])
         CaptionDataModule(data, self.levels).extract(self.fabric, SPLITS)
         return data

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
+from captionrl import allocator
 from captionrl.encoders.patches import PatchStatistics
 from captionrl.errors import UserError
 from captionrl.features import FINE, GRID, POOLED
@@ -107,16 +108,24 @@ class Encoder(nn.Module):
 
     def encode(self, sources: Sequence[ImageSource]) -> Iterator[dict[str, Tensor] | UserError]:
         """Each image's (K, D) levels in order, or the error that reading it gave."""
-        batch_size = 8 if self.mean.device.type == "cpu" else 64  # on a CPU, small batches stay in the cache
+        batch_size = self._batch_size()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             loading: Iterable[Tensor | UserError] = pool.map(self._pixels_or_error, sources[:batch_size])
             for following in range(batch_size, len(sources) + batch_size, batch_size):
                 loaded = list(loading)
                 loading = pool.map(self._pixels_or_error, sources[following : following + batch_size])
+                if self.mean.is_cpu:  # the backbone's threads would all wait for the one that lost its core to loading
+                    loading = list(loading)
                 readable = [pixels for pixels in loaded if isinstance(pixels, Tensor)]
                 levels = self(torch.stack(readable)) if readable else {}
                 encoded = (dict(zip(levels, image, strict=True)) for image in zip(*levels.values(), strict=True))
                 yield from (next(encoded) if isinstance(pixels, Tensor) else pixels for pixels in loaded)
+
+    def _batch_size(self) -> int:
+        if not self.mean.is_cpu:
+            return 64
+        # A larger batch makes better products, but loses more than that if its memory is faulted in anew each time.
+        return 32 if allocator.is_kept and self.size <= 256 else 8
 
     def _pixels_or_error(self, source: ImageSource) -> Tensor | UserError:
         try:
