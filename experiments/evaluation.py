@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.captioner import load_for_decoding
-from captionrl.checkpoint import MODEL_FILE, checkpoint_path
+from captionrl.checkpoint import checkpoint_path
 from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
-from captionrl.files import file_digest, value_digest, write_json
+from captionrl.files import file_digest, write_json
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.scores import IMAGE_METRICS, parse_metrics, text_metrics
@@ -19,9 +19,10 @@ from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import ALL, SPLITS
 from experiments.clip_scores import ClipJudge
+from experiments.folders import captions_path
 from experiments.inference import ModelKeys
 from experiments.keys import apply
-from experiments.launch import launch, make_trainer
+from experiments.launch import FULL_PRECISION, launch, make_trainer
 from lightning_modules.base import OptimiserSettings
 from lightning_modules.callbacks.seeds import StepSeeds
 from lightning_modules.captioning import CaptioningModule
@@ -108,11 +109,9 @@ def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Pat
 
 
 def _results_path(run: Path, keys: EvaluateKeys) -> Path:
-    """The name that the test server asks for. Other settings get another name, so no result overwrites another."""
-    checkpoint = checkpoint_path(run)
     changes = keys.decoding() | {name: value for name in ("data", "features", "seed") if (value := getattr(keys, name))}
     if keys.other_runs():
         changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
-    name = "captionrl" if checkpoint.name == MODEL_FILE else checkpoint.stem
-    suffix = f"-{value_digest(changes)[:6]}" if changes else ""
-    return checkpoint.with_name(f"captions_{keys.split}_{name}{suffix}_results.json")
+    if (precision := keys.trainer.get("precision", FULL_PRECISION)) != FULL_PRECISION:
+        changes["precision"] = precision
+    return captions_path(checkpoint_path(run), keys.split, changes)

@@ -65,6 +65,13 @@ def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:
     return FileLock(runs_dir / f".{key}.lock")
 
 
+def captions_path(checkpoint: Path, split: str, changes: Mapping[str, Any] | None = None) -> Path:
+    """The name that COCO's test server asks for. Other settings get another name, so no result overwrites another."""
+    name = "captionrl" if checkpoint.name == MODEL_FILE else checkpoint.stem
+    suffix = f"-{value_digest(changes)[:6]}" if changes else ""
+    return checkpoint.with_name(f"captions_{split}_{name}{suffix}_results.json")
+
+
 @dataclass(frozen=True)
 class StageFolder:
     path: Path
@@ -96,9 +103,13 @@ class StageFolder:
                 rows.append(json.loads(line))
         return rows
 
+    def steps_done(self) -> int:
+        rows = self.read_curves()
+        return int(rows[-1]["step"]) if rows else 0
+
     def captions(self, split: str) -> Path:
         """Where `evaluate` puts them, when it decodes as the model was trained to."""
-        return self.path / f"captions_{split}_captionrl_results.json"
+        return captions_path(self.model, split)
 
     def has_captions(self, split: str) -> bool:
         """Those that are older than the model came from an earlier epoch, while the stage was still training."""

@@ -18,7 +18,8 @@ from lightning_modules.callbacks.resume import WholeCheckpoints
 
 HARDWARE = ("accelerator", "devices", "num_nodes")
 STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
-PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+FULL_PRECISION = "32-true"
+PRECISIONS = (FULL_PRECISION, "bf16-mixed", "16-mixed")
 TRAINER_DEFAULTS = {
     "logger": False,
     "enable_checkpointing": False,

@@ -1,8 +1,7 @@
 """From a recipe and the user's keys to the stages that it needs, in running order."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,12 @@ from datamodules.prepared import DataSettings
 from datamodules.scenes import SCENES
 from experiments.keys import assign, keys_of, type_of, unknown_key
 from experiments.recipe import NAMES, SUFFIXES, Recipe
-from experiments.schema import SIZES, RlConfig, StageConfig, XeConfig
+from experiments.schema import PARTS, SIZES, RlConfig, StageConfig, XeConfig
+from experiments.study_keys import StudyKeys, switches_on
 from lightning_modules.baselines import find_baseline
 from rewards.registry import find_reward
 
 POLICY = "start_from"  # an RL stage's other inputs are its rewards' networks, as "rewards.NAME"
-PARTS = ("ren", "sentence_policy")  # of an RL stage, which are off until a key of theirs is set
 SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
 
 
@@ -36,24 +35,6 @@ class Stage:
         """The stages that train this one's captioner, ending with itself."""
         start = self.inputs.get(POLICY)
         return [*start.lineage(), self] if isinstance(start, Stage) else [self]
-
-
-@dataclass
-class StudyKeys:
-    """What a study adds to a recipe, beside the keys that `train` would take."""
-
-    last: Mapping[str, Any] = field(default_factory=dict)  # a row's keys for its last stage alone
-    layers: Sequence[Mapping[str, Any]] = ()  # for all rows; a later one wins, and a row's own keys win over all
-    used: set[str] = field(default_factory=set)  # those of the layers' keys that a stage has taken
-
-    def merged(self) -> dict[str, Any]:
-        return {key: value for layer in self.layers for key, value in layer.items()}
-
-    def for_stage(self, recipe: Recipe) -> Iterator[tuple[str, str, Any]]:
-        """Each key as written, without its prefix, and its value. A recipe's name stands for all that extend it."""
-        prefixes = ["", *(f"{path.stem}." for path, _ in recipe.layers())]
-        for layer, prefix in product(self.layers, prefixes):
-            yield from ((key, key.removeprefix(prefix), layer[key]) for key in layer if key.startswith(prefix))
 
 
 def plan(recipe: str | Recipe, overrides: Mapping[str, Any], study: StudyKeys | None = None) -> list[Stage]:
@@ -133,7 +114,7 @@ class _Planner:
         self.assign_own_keys(config, recipe, own, last)
         if self.study.layers:  # they need to know which parts the row has switched on, and yet they yield to it
             for written, key, value in self.study.for_stage(recipe):
-                if self.applies(key, config, recipe) and not _switches_on(key, config):
+                if self.applies(key, config, recipe) and not switches_on(key, config):
                     assign(config, key, value)
                     self.study.used.add(written)
             self.assign_own_keys(config, recipe, own, last)
@@ -163,14 +144,6 @@ class _Planner:
         section = key.partition(".")[0]
         last_only = key == POLICY or (section in PARTS and config[section] is None)
         return recipe == self.target or not last_only
-
-
-def _switches_on(key: str, config: DictConfig) -> bool:
-    """A key for all rows must not give a control the very part or reward that it is there to lack."""
-    section, _, rest = key.partition(".")
-    if section == "rewards":
-        return config.rewards.get(rest.partition(".")[0]) is None
-    return section in PARTS and config[section] is None
 
 
 def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[str, Any]:

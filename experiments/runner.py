@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from rewards.registry import find_reward
 class Outcome:
     stage: Stage
     key: str
+    method: str
     folder: StageFolder
     reused: bool
     result: dict[str, Any]  # the best epoch's "step", "val" and "examples", and the stage's "seconds"
@@ -91,8 +92,7 @@ class Runner:
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""
-        input_keys = keys_of_inputs(stage, lambda source: self.outcomes[source].key)
-        key = stage_key(stage.config, self.data(stage).fingerprint, input_keys)
+        key, method = self.key(stage), self.method(stage)
         runs_dir = Path(stage.config.runs_dir).expanduser()
         folder, result = self._look_up(runs_dir, stage, key)
         reused = True
@@ -101,13 +101,25 @@ class Runner:
                 folder, result = self._look_up(runs_dir, stage, key)
                 if not result:
                     self.say(f"{stage.name}: training in {folder.path}")
-                    origin = {"recipe": self.stages[-1].name, "key": key, "inputs": input_keys}
+                    origin: dict[str, Any] = {"recipe": self.stages[-1].name, "key": key, "method": method}
+                    origin |= {"inputs": self._input_keys(stage)}
                     result, reused = fit(self.builder(stage), folder, self.hardware, origin), False
         if reused:
             self.say(f"{stage.name}: reusing {folder.path}")
             folder.drop_resume()
-        self.outcomes[stage] = Outcome(stage, key, folder, reused, result)
+        self.outcomes[stage] = Outcome(stage, key, method, folder, reused, result)
         return self.outcomes[stage]
+
+    def key(self, stage: Stage) -> str:
+        return stage_key(stage.config, self.data(stage).fingerprint, self._input_keys(stage))
+
+    def method(self, stage: Stage) -> str:
+        """The key that it would have if every stage's seed were 0."""
+        inputs = keys_of_inputs(stage, lambda source: self.outcomes[source].method)
+        return stage_key(replace(stage.config, seed=0), self.data(stage).fingerprint, inputs)
+
+    def _input_keys(self, stage: Stage) -> dict[str, str]:
+        return keys_of_inputs(stage, lambda source: self.outcomes[source].key)
 
     def _look_up(self, runs_dir: Path, stage: Stage, key: str) -> tuple[StageFolder, dict[str, Any] | None]:
         """As rank 0 sees it: a network file system may show the others something older."""

@@ -14,6 +14,7 @@ from lightning_modules.rl_settings import RlSettings
 from lightning_modules.xe import XeSettings
 from rewards.registry import VISION_LANGUAGE, RewardSettings
 
+PARTS = ("ren", "sentence_policy")  # of an RL stage, which are off until a key of theirs is set
 SIZES = ("paper", "small", "tiny")
 EMBEDDING_NETWORKS = ("embedding", "sn")
 

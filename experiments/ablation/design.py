@@ -1,31 +1,19 @@
 """From a study to its tasks: each stage once, however many rows need it."""
 
-import re
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.files import value_digest
+from captionrl.files import file_digest, value_digest
+from experiments.ablation.cautions import ONE_SEED, Training, cautions
+from experiments.ablation.rows import check_trainers, plan_rows
 from experiments.ablation.steps import count_steps, set_steps
-from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Row, Study
+from experiments.ablation.study import Study
 from experiments.folders import StageFolder, stage_key
-from experiments.keys import keys_of, type_of, unknown_key
-from experiments.launch import make_trainer
-from experiments.plan import SHARED_KEYS, Stage, StudyKeys, plan, size_of
-from experiments.recipe import NAMES
+from experiments.plan import POLICY, Stage
 from experiments.runner import DataSets, keys_of_inputs
-from experiments.schema import MODULES, CaptionerConfig
-
-ONE_SEED = "With one seed, an interval covers only the choice of images. Another seed may give another answer."
-
-
-def unequal_steps(row: str, steps: int, control: str, controls_steps: int) -> str:
-    return (
-        f"{row} has {steps:,} steps and its control {control} has {controls_steps:,}, "
-        "so part of their difference may come from training longer."
-    )
 
 
 @dataclass(eq=False)
@@ -59,11 +47,9 @@ class Design:
 
     def __init__(self, study: Study) -> None:
         self.study, self.data_sets = study, DataSets()
-        used = set[str]()
-        planned = {name: _plan_row(row, study, used) for name, row in study.rows.items()}
-        _refuse_unused_keys(study, used, [stage for stages in planned.values() for stage in stages])
+        planned = plan_rows(study)
         matched = {name: other for name in study.chosen if (other := study.rows[name].steps_of)}
-        _check_trainers([stage for name in (*study.chosen, *matched.values()) for stage in planned[name]])
+        check_trainers([stage for name in (*study.chosen, *matched.values()) for stage in planned[name]])
         for name, other in matched.items():
             self._match_steps(name, planned[name][-1], other, planned[other][-1])
         self._last = {name: planned[name][-1] for name in study.chosen}
@@ -81,7 +67,7 @@ class Design:
     def runs_dir(self) -> Path:
         return Path(next(iter(self._last.values())).config.runs_dir).expanduser()
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """Named by its rows and their stages, so that a study with other settings overwrites nothing."""
         keys = {name: [task.key for task in tasks.values()] for name, tasks in self.runs.items()}
@@ -91,15 +77,13 @@ class Design:
         return [control for control in self.study.rows[name].controls if control in self.runs]
 
     def cautions(self) -> Iterator[str]:
-        seed = self.study.seeds[0]
-        for name in self.runs:
-            for control in self.controls(name):
-                if self.steps[name] != self.steps[control]:
-                    yield unequal_steps(name, self.steps[name], control, self.steps[control])
-                if self.runs[name][seed] is self.runs[control][seed]:
-                    yield f"With these keys, {name} and its control {control} are the same model."
+        yield from cautions([self._training(name) for name in self.runs])
         if len(self.study.seeds) == 1:
             yield ONE_SEED
+
+    def _training(self, name: str) -> Training:
+        keys = {task.key for task in self.runs[name].values()}
+        return Training(name, self.controls(name), self.steps[name], keys, _named_starts(self._last[name]))
 
     def _add(self, stage: Stage, seed: int) -> Task:
         needed = {role: self._add(source, seed) for role, source in stage.inputs.items() if isinstance(source, Stage)}
@@ -115,6 +99,11 @@ class Design:
         return sum(count_steps(stage.config, self.data_sets.of(stage)) for stage in last.lineage())
 
     def _match_steps(self, name: str, last: Stage, other: str, others_last: Stage) -> None:
+        if _named_starts(last) != _named_starts(others_last):
+            raise UserError(
+                f"'{name}' cannot take the steps of '{other}': they do not start from the same checkpoint, and a "
+                "checkpoint's steps are unknown. Give both the same start_from."
+            )
         wanted, before = self._total_steps(others_last), self._total_steps(last)
         before -= count_steps(last.config, self.data_sets.of(last))
         if wanted <= before:
@@ -137,49 +126,6 @@ class Design:
                 raise UserError(f"'{first}' and '{name}' have other {self.study.split} images, so they do not compare.")
 
 
-def _plan_row(row: Row, study: Study, used: set[str]) -> list[Stage]:
-    """A row's keys are for its last stage. Those that it lacks, and the data's, go to the stages that have them."""
-    try:
-        schema = row.recipe.schema()
-        if not issubclass(schema, CaptionerConfig):
-            raise UserError(f"{row.recipe.name} trains no captioner.")
-        last = {key: value for key, value in row.keys.items() if type_of(schema, key) and key not in SHARED_KEYS}
-        if row.keys.get("start_from"):  # the decoder is made by an earlier stage
-            last = {key: value for key, value in last.items() if key.partition(".")[0] != "decoder"}
-        others = {key: value for key, value in row.keys.items() if key not in last}
-        for key in others:
-            if "." not in key and not any(type_of(each, key) for each in MODULES.values()):
-                raise unknown_key(key, [*ROW_SETTINGS, *keys_of(schema, key)])
-        variant = (re.sub("[^A-Za-z0-9]+", "-", row.name)[:40].strip("-") or "row") if last else ""
-        keys = StudyKeys(last, study.layers, used)
-        stages = plan(replace(row.recipe, variant=variant), others, keys)
-        if (size := stages[-1].config.size) != size_of(keys.merged() | others):
-            raise UserError(f"its recipe sets size={size}, and the study's other keys do not. Give the study a size.")
-        return stages
-    except UserError as error:
-        raise UserError(f"In the row '{row.name}': {error}") from error
-
-
-def _refuse_unused_keys(study: Study, used: set[str], stages: Sequence[Stage]) -> None:
-    for key in (key for layer in study.layers for key in layer if key not in used):
-        name, _, rest = key.partition(".")
-        prefix, asked = (f"{name}.", rest) if name in NAMES else ("", key)
-        schemas = {type(stage.config) for stage in stages}
-        if any(type_of(schema, asked) for schema in schemas):
-            raise UserError(f"No row has the stage, part or reward that '{key}' sets. Only a row's own key adds one.")
-        if rest and any(type_of(schema, rest) for schema in schemas):
-            names = ", ".join(sorted({stage.name for stage in stages} & set(NAMES)))
-            raise UserError(f"'{key}' must start with the name of a recipe that the rows use: {names}.")
-        known = sorted({prefix + known for schema in schemas for known in keys_of(schema, asked)})
-        raise unknown_key(key, [*SETTINGS, "rows", "jobs", *known])
-
-
-def _check_trainers(stages: Sequence[Stage]) -> None:
-    for trainer in {value_digest(stage.config.trainer): stage.config.trainer for stage in stages}.values():
-        if trainer.get("devices", 1) != 1 or trainer.get("num_nodes", 1) != 1:
-            raise UserError(
-                "A study gives each stage one device, so it takes no trainer.devices or trainer.num_nodes. "
-                "jobs=N trains N stages at once, and CUDA_VISIBLE_DEVICES picks the GPUs."
-            )
-        with warnings.catch_warnings(action="ignore"):  # they would be about the CPU, which stands in for the device
-            make_trainer(trainer | {"accelerator": "cpu"})
+def _named_starts(stage: Stage) -> set[str]:
+    start = stage.lineage()[0].inputs.get(POLICY)
+    return {file_digest(start)} if isinstance(start, Path) else set()

@@ -16,7 +16,7 @@ class Forecast:
                 self._seconds_per_step[task] = result["seconds"] / task.steps
 
     def start(self, task: Task) -> None:
-        self._started[task] = time.monotonic(), steps_done(task)
+        self._started[task] = time.monotonic(), task.folder.steps_done()
 
     def finish(self, task: Task) -> float:
         """Returns how long it took."""
@@ -28,12 +28,12 @@ class Forecast:
             self._measure(task)
         if not self._seconds_per_step:
             return None
-        each = [self._speed(task) * max(0, task.steps - steps_done(task)) for task in tasks]
+        each = [self._speed(task) * max(0, task.steps - task.folder.steps_done()) for task in tasks]
         return max([sum(each) / at_once, *each])
 
     def _measure(self, task: Task) -> None:
         began, first_step = self._started[task]
-        if (steps := steps_done(task) - first_step) > 0:
+        if (steps := task.folder.steps_done() - first_step) > 0:
             self._seconds_per_step[task] = (time.monotonic() - began) / steps
 
     def _speed(self, task: Task) -> float:
@@ -42,11 +42,6 @@ class Forecast:
         same_stage = [known[other] for other in known if other.stage.name == task.stage.name]
         same_kind = [known[other] for other in known if type(other.stage.config) is type(task.stage.config)]
         return fmean(same_stage or same_kind or known.values())
-
-
-def steps_done(task: Task) -> int:
-    rows = task.folder.read_curves()
-    return int(rows[-1]["step"]) if rows else 0
 
 
 def readable_time(seconds: float) -> str:

@@ -18,7 +18,7 @@ from captionrl import termination
 from captionrl.errors import UserError
 from captionrl.progress import SECONDS_BETWEEN_LOG_LINES, notice
 from experiments.ablation.design import Design, Task
-from experiments.ablation.forecast import Forecast, readable_time, steps_done
+from experiments.ablation.forecast import Forecast, readable_time
 from experiments.ablation.processes import Job, start_server
 from experiments.ablation.slots import Slot
 from experiments.ablation.work import extract_features, train_and_caption
@@ -49,7 +49,7 @@ class Scheduler:
         try:
             while self.waiting or self.running:
                 elsewhere = self._start_what_is_ready()
-                if not (self.running or wait_for_others) and elsewhere == len(self.waiting) > 0:
+                if not (self.running or wait_for_others) and self.waiting and all(map(self._is_claimed, self.waiting)):
                     return False
                 if self.waiting or self.running:
                     self._wait(elsewhere)
@@ -103,14 +103,23 @@ class Scheduler:
 
     def _claim(self, task: Task) -> BaseFileLock | None:
         """The stage's own lock is for the process that trains it. The claim also covers that process's start."""
-        claim = stage_lock(self.design.runs_dir, f"{task.key}.study")
+        claim = self._claim_lock(task)
         try:
             claim.acquire(0)
-            with stage_lock(self.design.runs_dir, task.key).acquire(0):  # `captionrl train` may have it
+            with stage_lock(self.design.runs_dir, task.key).acquire(0):  # `train` or another study may have it
                 return claim
         except Timeout:
             claim.release()
             return None
+
+    def _claim_lock(self, task: Task) -> BaseFileLock:
+        return stage_lock(self.design.runs_dir, f"{task.key}.{self.design.folder.name}")
+
+    def _is_claimed(self, task: Task) -> bool:
+        """By a copy of this command. No other holder of the stage would write this study's report."""
+        with suppress(Timeout), self._claim_lock(task).acquire(0):
+            return False
+        return True
 
     def _wait(self, elsewhere: int) -> None:
         ended = wait([each.job.ending for each in self.running.values()], SECONDS_BETWEEN_LOOKS)
@@ -127,7 +136,7 @@ class Scheduler:
             else:
                 self._say(f"{task.label}: done in {took}", elsewhere)
         if time.monotonic() - self.said_at > SECONDS_BETWEEN_LOG_LINES:
-            states = [f"{task.label}: step {steps_done(task):,} of {task.steps:,}" for task in self.running]
+            states = [f"{task.label}: step {task.folder.steps_done():,} of {task.steps:,}" for task in self.running]
             self._say("; ".join(states) or "Waiting for stages that another command is training", elsewhere)
 
     def _say(self, news: str, elsewhere: int) -> None:

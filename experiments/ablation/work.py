@@ -20,11 +20,15 @@ def extract_features(stages: Sequence[Stage]) -> None:
 
 
 def train_and_caption(task: Task) -> None:
-    outcome = Runner(_with_inputs(task.stage)).run()[-1]
-    if outcome.key != task.key:
-        raise UserError("Its data or a Python file of yours changed while the study ran.")
+    tasks = _with_inputs(task)
+    runner = Runner([each.stage for each in tasks])
+    runner.check(task.stage)
+    for each in tasks:
+        if runner.key(each.stage) != each.key:
+            raise UserError("Its data or a Python file of yours changed while the study ran.")
+        runner.run_stage(each.stage)
     if task.split and not task.is_done():
-        config, folder = task.stage.config, outcome.folder
+        config, folder = task.stage.config, task.folder
         keys = {f"trainer.{name}": value for name, value in hardware(config.trainer).items()} | places_of(task.stage)
         keys |= {"workers": config.workers, "split": task.split, "output": str(folder.captions(task.split))}
         evaluate(folder.path, keys)
@@ -39,6 +43,5 @@ def places_of(stage: Stage) -> dict[str, Any]:
     return places | {"decoder": None if decoder in DECODERS else decoder}
 
 
-def _with_inputs(stage: Stage) -> list[Stage]:
-    earlier = (each for source in stage.inputs.values() if isinstance(source, Stage) for each in _with_inputs(source))
-    return [*dict.fromkeys(earlier), stage]
+def _with_inputs(task: Task) -> list[Task]:
+    return [*dict.fromkeys(each for source in task.inputs for each in _with_inputs(source)), task]

@@ -75,7 +75,7 @@ def _curve(row: RowResult, name: str) -> np.ndarray:
                 for point in stage.curves:
                     if name in point:
                         values[before + point["step"]].append(point[name])
-            before += stage.own_steps
+            before += stage.folder.steps_done()
     curve = np.array([(step, np.mean(seeds), min(seeds), max(seeds)) for step, seeds in sorted(values.items())])
     if len(curve) > MOST_POINTS:
         return np.stack([part.mean(0) for part in np.array_split(curve, MOST_POINTS)])

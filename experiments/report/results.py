@@ -11,13 +11,14 @@ from captionrl.metrics.intervals import Interval, image_values, paired_interval
 from datamodules.annotations.entries import normal_name
 from datamodules.prepared import PreparedData
 from datamodules.records import ImageRecord
-from experiments.ablation.design import ONE_SEED, unequal_steps
+from experiments.ablation.cautions import ONE_SEED, Training, cautions
 from experiments.report.subject import Entry, Subject
 from experiments.report.trained import Trained
 from experiments.runner import DataSets
 
 MAIN = "CIDEr"
 COMPARED = (MAIN, "BLEU-4", "ROUGE-L")
+CANNOT_TELL = "cannot tell: the interval includes zero"
 
 
 @dataclass
@@ -44,7 +45,13 @@ class RowResult:
 
     @property
     def steps(self) -> int:
-        return sum(stage.own_steps for stage in self.first.stage.lineage())
+        return sum(stage.folder.steps_done() for stage in self.first.stage.lineage())
+
+    @property
+    def training(self) -> Training:
+        stages = [run.stage for run in self.runs.values()]
+        starts = {start for stage in stages if (start := stage.unknown_start())}
+        return Training(self.name, self.entry.controls, self.steps, {stage.key for stage in stages}, starts)
 
     def mean(self, metric: str) -> float:
         return float(np.mean([run.scores[metric] for run in self.runs.values()]))
@@ -62,12 +69,9 @@ class Comparison:
         return None if own is None or controls is None else own - controls
 
     @property
-    def same_start(self) -> bool:
-        return self.row.first.stage.unknown_start() == self.control.first.stage.unknown_start()
-
-    @property
     def equal_steps(self) -> bool:
-        return self.same_start and self.row.steps == self.control.steps
+        row, control = self.row.training, self.control.training
+        return row.starts_like(control) and row.steps == control.steps
 
     def outcome(self, metric: str = MAIN) -> str:
         interval = self.intervals[metric]
@@ -78,7 +82,7 @@ class Comparison:
         if interval.low == interval.high == 0:
             return "no difference on any image"
         if interval.includes_zero:
-            return "cannot tell: the interval includes zero"
+            return CANNOT_TELL
         doubts = ["one seed"] * (interval.seeds == 1) + ["unequal steps"] * (not self.equal_steps)
         return self.outcome(metric) + f" ({', '.join(doubts)})" * bool(doubts)
 
@@ -96,12 +100,9 @@ class Results:
             for reason in dict.fromkeys(entry.missing.values()):
                 lost = [str(seed) for seed, other in entry.missing.items() if other == reason]
                 yield f"{entry.name}, with seed{'s' * (len(lost) > 1)} {', '.join(lost)}, {reason}"
+        yield from cautions([row.training for row in self.rows])
         for each in self.comparisons:
             row, control, seeds = each.row, each.control, each.intervals[MAIN].seeds
-            if not each.same_start:
-                yield f"{row.name} and {control.name} started from different models, whose steps are unknown."
-            elif not each.equal_steps:
-                yield unequal_steps(row.name, row.steps, control.name, control.steps)
             if seeds < max(len(row.runs), len(control.runs)):
                 yield f"{row.name} is compared with {control.name} on only {seeds} of the seeds."
         if any(each.intervals[MAIN].seeds == 1 for each in self.comparisons):

@@ -48,10 +48,9 @@ def subject_of_folders(paths: Sequence[Path], split: str, places: Places) -> Sub
     """Folders that differ only in their seeds make one row. The first row is the control of the others."""
     groups: list[tuple[str, dict[int, Trained]]] = []
     for stage in (Trained(folder, places) for folder in _captioners(paths)):
-        method = stage.method()
-        runs = next((runs for other, runs in groups if other == method and stage.seed not in runs), None)
+        runs = next((runs for other, runs in groups if other == stage.method and stage.seed not in runs), None)
         if runs is None:
-            groups.append((method, runs := {}))
+            groups.append((stage.method, runs := {}))
         runs[stage.seed] = stage
     if not groups:
         raise UserError("None of these is a finished stage that trains a captioner.")

@@ -7,12 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.files import value_digest
 from captionrl.networks.decoders import DECODERS
 from datamodules.prepared import DataSettings
 from experiments.evaluation import data_settings, evaluate
-from experiments.folders import NO_EFFECT, NO_EFFECT_IN_TRAINER, StageFolder
-from experiments.keys import flatten
+from experiments.folders import StageFolder
 from experiments.plan import POLICY
 from experiments.predictions import read_predictions
 
@@ -44,19 +42,16 @@ class Trained:
     def __init__(self, folder: StageFolder, places: Places) -> None:
         self.folder, self.places = folder, places
         self.config, self.origin = folder.config(), folder.origin() or {}
-        self.seed = int(self.config["seed"])
+        self.seed, self.key = int(self.config["seed"]), str(self.origin.get("key"))
+        self.method = self.origin.get("method", self.key)  # the same for stages that differ only in their seeds
 
     @property
     def name(self) -> str:
-        return self.folder.path.absolute().name.removesuffix(f"-{self.origin.get('key')}")
+        return self.folder.path.absolute().name.removesuffix(f"-{self.key}")
 
     @cached_property
     def curves(self) -> list[dict[str, float]]:
         return self.folder.read_curves()
-
-    @property
-    def own_steps(self) -> int:
-        return int(self.curves[-1]["step"]) if self.curves else 0
 
     @cached_property
     def inputs(self) -> dict[str, "Trained | str"]:
@@ -73,14 +68,6 @@ class Trained:
         """The model that it began from, if that one's steps cannot be counted."""
         start = self.lineage()[0].inputs.get(POLICY)
         return start if isinstance(start, str) else None
-
-    def method(self) -> str:
-        """The same for stages that differ only in their seeds."""
-        ignored = {"seed", *(f"trainer.{name}" for name in NO_EFFECT_IN_TRAINER), *NO_EFFECT}
-        ignored -= {field.name for field in fields(DataSettings)} - {"cache_dir"}
-        settings = {key: value for key, value in flatten(self.config) if key not in ignored and value is not None}
-        inputs = {role: each.method() if isinstance(each, Trained) else each for role, each in self.inputs.items()}
-        return value_digest([settings, inputs])
 
     def data_settings(self) -> DataSettings:
         return data_settings(self.config, self.places.given(), self.folder.path)

@@ -40,6 +40,11 @@ def test_evaluate_equals_validation_and_score_of_its_results(command, mlpr_run, 
     assert rescored == pytest.approx(scores | {"images": 8})
 
 
+def test_another_precision_leaves_the_captions_that_reports_reuse(command, mlpr_run):
+    said = command("evaluate", mlpr_run, "trainer.precision=bf16-mixed").err
+    assert "captions_test_captionrl-" in said
+
+
 def test_evaluate_scores_a_test_set_of_ones_own_whole(command, mlpr_run, own_data, tmp_path):
     (own_data / "test.csv").write_text("image,caption\n0.png,a red circle\n1.png,two squares\n2.png,a triangle\n")
     for keys, images in (({"data": own_data / "test.csv"}, 3), ({"data": own_data, "split": "all"}, 20)):

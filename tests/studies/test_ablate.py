@@ -11,12 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from captionrl.errors import UserError
 from experiments import runner
 from experiments.ablation.command import prepare_study
 from experiments.ablation.forecast import Forecast
 from experiments.ablation.scheduler import Scheduler
 from experiments.ablation.slots import Slot, find_slots
 from experiments.ablation.steps import count_steps
+from experiments.ablation.work import train_and_caption
 from experiments.folders import stage_lock
 from experiments.plan import plan
 from tests.cluster.harness import BIN, PATIENCE, assert_same_stage
@@ -90,6 +92,27 @@ def test_a_locked_stage_is_passed_over_and_each_slot_gets_its_gpu(small_study, t
         assert Scheduler(design, [Slot("GPU-x", 1)]).run(wait_for_others=True)
     assert first.is_done() and second.folder.model.stat().st_mtime < first_xe.folder.model.stat().st_mtime
     assert [path.name for path in tmp_path.glob("seen-*")] == ["seen-GPU-x-1"]
+
+
+def test_an_array_task_leaves_only_what_its_own_study_has_claimed(small_study, monkeypatch):
+    design, slots = prepare_study(small_study, {"rows": "a"})
+    scheduler, (xe, _) = Scheduler(design, slots), design.tasks.values()
+    scheduler.waiting = [xe]
+    monkeypatch.setattr(scheduler, "_extract_features", lambda: None)
+    with scheduler._claim_lock(xe):
+        assert not scheduler.run(wait_for_others=False)
+    monkeypatch.setattr(scheduler, "_wait", lambda _: scheduler.waiting.clear())
+    with stage_lock(design.runs_dir, xe.key):
+        assert scheduler.run(wait_for_others=False)
+
+
+def test_an_edit_during_a_study_stops_a_stage_before_it_trains(small_study, tmp_path):
+    (reward := tmp_path / "mine.py").write_text("def r(rollout): return [0.0] * len(rollout)")
+    design, _ = prepare_study(small_study, {"rows": "a", "rewards.cider.use": f"{reward}:r"})
+    reward.write_text("def r(rollout): return [1.0] * len(rollout)")
+    with pytest.raises(UserError, match="changed while the study ran"):
+        train_and_caption(design.runs["a"][0])
+    assert not list(design.runs_dir.glob("rl-scst-*"))
 
 
 def test_slots(monkeypatch):

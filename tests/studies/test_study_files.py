@@ -71,7 +71,19 @@ def test_whose_key_wins(design):
     assert (xe.decoder.use, xe.optimiser.lr, xe.trainer["max_epochs"], xe.batch_size) == ("topdown", 0.01, 1, 4)
     assert (rl.baseline, rl.optimiser.lr, rl.samples, last(planned, "frozen").config.samples) == ("none", 0.5, 7, 4)
     assert "critic" not in planned.runs
-    assert list(planned.cautions()) == ["With these keys, frozen and its control greedy are the same model."]
+    assert [line.partition(" are ")[0] for line in planned.cautions()] == ["greedy and frozen"]
+
+
+def test_a_key_that_undoes_a_sweep_is_named(design):
+    (caution,) = design("haf", "rows=ren-1,ren-5 ren.gamma=10").cautions()
+    assert caution.startswith("ren-1 and ren-5 are the same model.")
+
+
+def test_a_checkpoints_steps_are_not_taken_for_none(design, mlpr_run):
+    with pytest.raises(UserError, match="do not start from the same checkpoint"):
+        design("rewards", f"rows=scst start_from={mlpr_run} rl-scst.trainer.max_epochs=9")
+    unknown, shared = design(TWO_ROWS % f"start_from: {mlpr_run}").cautions()
+    assert "whose steps are unknown" in unknown and shared.startswith("All seeds of b start from one model")
 
 
 def test_the_plan_says_when_steps_differ_and_trains_nothing(command, tmp_path):
