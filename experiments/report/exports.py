@@ -6,12 +6,18 @@ from typing import Any
 
 from captionrl.progress import printable
 from experiments.report.results import COMPARED, MAIN, Comparison, Results, RowResult
-from experiments.report.sheets import headline, sheets
+from experiments.report.sheets import headline, sheets, with_short_verdicts
 from experiments.tables import csv_bytes, table
 
 # Punctuation with a meaning, what would become a link or an emoji, and what would start a list.
 _MARKDOWN_MARKS = re.compile(r"[\\`*_\[\]<>|~&$#@]|:(?=\S)|(?<=www)\.|^[-+]")
-_LATEX_MARKS = re.compile(r"[\\&%$#_{}~^<>|\[\]*`\"]|-(?=-)")
+# pdfLaTeX stops at these outside a formula, and names such as "γ=15" are likely.
+_LATEX_SYMBOLS = {
+    "αβγδεζηθικλμ": "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu",
+    "νξπρστυφχψω": "nu xi pi rho sigma tau upsilon varphi chi psi omega",
+    "ΓΔΘΛΞΠΣΦΨΩ": "Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega",
+    "≤≥≠≈∞": "leq geq neq approx infty",
+}
 _LATEX_SPELLINGS = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in '[]*"'},  # after a line's \\, the first three would be its arguments
@@ -22,8 +28,16 @@ _LATEX_SPELLINGS = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "`": r"\textasciigrave{}",
-    "-": "-{}",
+    **{
+        symbol: f"$\\{name}$"
+        for symbols, names in _LATEX_SYMBOLS.items()
+        for symbol, name in zip(symbols, names.split(), strict=True)
+    },
+    "−": "$-$",
 }
+_LATEX_LIGATURES = re.compile(r"([-',])(?=\1)")
+_LATEX_PREAMBLE = r"\usepackage[T1]{fontenc} \usepackage{booktabs,graphicx}"
+_LATEX_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"  # shrinks, and never enlarges
 
 
 def as_text(results: Results) -> str:
@@ -46,15 +60,16 @@ def as_markdown(results: Results) -> str:
 
 
 def as_latex(results: Results) -> str:
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for number, sheet in enumerate(sheets(results)):
+    lines = [f"% Needs {_LATEX_PREAMBLE}"]
+    for number, sheet in enumerate(map(with_short_verdicts, sheets(results))):
         caption = " ".join([sheet.caption, *(() if number else results.notes())])
         cells = sheet.spelt(latex_text, lambda number: number.replace("-", "$-$"))
         heading, *rows = (" & ".join(line) + r" \\" for line in cells)
         alignment = "".join("l" if name in sheet.text else "r" for name in sheet.columns)
-        lines += [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{latex_text(caption)}}}"]
+        lines += [r"\begin{table*}", rf"\caption{{{latex_text(caption)}}}"]
+        lines += [r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{4pt}", _LATEX_FIT + "{%"]
         lines += [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", heading, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 
@@ -98,7 +113,7 @@ def markdown_text(text: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    return _LATEX_MARKS.sub(lambda mark: _LATEX_SPELLINGS[mark[0]], _one_line(text))
+    return _LATEX_LIGATURES.sub(r"\1{}", _one_line(text).translate(str.maketrans(_LATEX_SPELLINGS)))
 
 
 def _one_line(text: str) -> str:

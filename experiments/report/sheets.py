@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from datamodules.annotations.entries import count
-from experiments.report.results import COMPARED, MAIN, Results, RowResult
+from experiments.report.results import CANNOT_TELL, COMPARED, MAIN, Results, RowResult
 
 
 @dataclass
@@ -69,6 +69,16 @@ def difference_sheet(results: Results) -> Sheet:
 
 def sheets(results: Results) -> list[Sheet]:
     return [sheet for sheet in (score_sheet(results), difference_sheet(results)) if sheet.columns]
+
+
+def with_short_verdicts(sheet: Sheet) -> Sheet:
+    """For a printed page, whose width is fixed: the caption gives the reason once."""
+    verdicts = sheet.columns.get("verdict", [])
+    if CANNOT_TELL not in verdicts:
+        return sheet
+    short, _, reason = CANNOT_TELL.partition(": ")
+    columns = sheet.columns | {"verdict": [short if each == CANNOT_TELL else each for each in verdicts]}
+    return Sheet(f"{sheet.caption} “{short.capitalize()}” means that {reason}.", columns, sheet.text)
 
 
 def coverage(results: Results) -> str:

@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import shutil
+import subprocess
 from html import escape
 from pathlib import Path
 
@@ -148,9 +149,35 @@ def test_markdown_text(text):
 def test_latex_text():
     expected = r"{[}a\_b{]} \& 5\% \#1 \$\{\} \textbackslash{}x \textasciicircum{}\textasciicircum{}5c a-{}-b"
     assert latex_text("[a_b] &\n\n5% #1 ${} \\x ^^5c a--b") == expected
+    assert latex_text("γ≥−1 ''é,,") == r"$\gamma$$\geq$$-$1 '{}'é,{},"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+@pytest.mark.parametrize("layout", ["onecolumn", "twocolumn"])
+def test_the_latex_compiles_and_fits_the_page(ablated, tmp_path, layout):
+    latex = (ablated.folder / "report.tex").read_text("utf-8")
+    name = latex_text("""[a] *_%&#${}~^\\<>|"'` «é» Łąß αβγδεζηθικλμ νξπρστυφχψω ΓΔΘΛΞΠΣΦΨΩ ≤≥≠≈∞−±×""")
+    (tmp_path / "report.tex").write_text(latex.replace(latex_text(ROW), name), "utf-8")
+    preamble = latex.splitlines()[0].removeprefix("% Needs ")
+    paper = rf"\documentclass[{layout}]{{article}}{preamble}\begin{{document}}\input{{report}}\end{{document}}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-interaction=nonstopmode", "-draftmode", "paper.tex"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", timeout=120)
+    assert ended.returncode == 0 and "Overfull" not in ended.stdout, ended.stdout
+    assert "& cannot tell \\\\" in latex and "means that the interval includes zero" in latex
 
 
 def test_stages_from_different_models_are_not_seeds_of_one_method(tiny, mlpr_run, haf_run):
     keys = [{"start_from": str(run), "seed": seed} for seed, run in enumerate([mlpr_run, haf_run])]
     folders = [train("rl-scst", tiny | each)[-1].folder for each in keys]
-    assert len({Trained(folder, Places()).method() for folder in folders}) == 2
+    assert len({Trained(folder, Places()).method for folder in folders}) == 2
+
+
+def test_stages_from_before_and_after_an_edit_are_not_seeds_of_one_method(tiny, tmp_path):
+    def trained(sign, seed):
+        (tmp_path / "mine.py").write_text(f"def r(rollout): return [{sign}len(text) for text in rollout.captions]")
+        return train("rl-scst", tiny | {"rewards.mine.use": f"{tmp_path}/mine.py:r", "seed": seed})[-1].folder.path
+
+    before, after, after_again = trained("+", 0), trained("-", 1), trained("-", 0)
+    entries = subject_of_folders([before, after, after_again], "test", Places()).entries
+    assert [[run.folder.path for run in entry.runs.values()] for entry in entries] == [[before], [after_again, after]]
