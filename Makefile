@@ -6,6 +6,13 @@ RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf rl-
 STUDY ?= rewards
 KEYS = $(if $(DATA),"data=$(DATA)") $(ARGS)
 
+# make would take size=small as a variable of its own, and train without it.
+KEY_PATTERNS := $(addsuffix %,a b c d e f g h i j k l m n o p q r s t u v w x y z)
+STRAY := $(strip $(foreach name,$(filter $(KEY_PATTERNS),$(.VARIABLES)),$(if $(filter command,$(origin $(name))),$(name)=$($(name)))))
+ifneq ($(STRAY),)
+$(error Keys go in ARGS, as in: make $(MAKECMDGOALS) ARGS="$(STRAY)")
+endif
+
 .PHONY: help install test lint bench ablate $(RECIPES)
 
 help:

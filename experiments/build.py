@@ -124,7 +124,7 @@ class Builder:
 
     def input(self, role: str) -> Checkpoint:
         """An earlier stage's model, which must fit this stage's data."""
-        decoder = _own_decoder(self.stage) if role == POLICY else None
+        decoder = own_decoder(self.stage) if role == POLICY else None
         key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
         model = Checkpoint.load(self.inputs[role], decoder, key)
         if model.vocabulary != self.data.corpus.vocabulary:
@@ -141,7 +141,7 @@ class Builder:
         return model
 
 
-def _own_decoder(stage: Stage) -> str | None:
+def own_decoder(stage: Stage) -> str | None:
     """The decoder that the user's own settings name, for this stage's policy or those before it."""
     for config in (each.config for each in reversed(stage.lineage())):
         if isinstance(config, RlConfig) and config.start_decoder:

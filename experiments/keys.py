@@ -97,7 +97,8 @@ def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
     # A right name in the wrong place, such as `lr` or `max_steps`, is the commonest slip.
     nearest = [other for other in keys if other.rpartition(".")[2] == key.rpartition(".")[2]]
     if "." in key or not nearest:
-        nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0.5) or nearest
+        short_forms = [other.removesuffix(".use") for other in keys if other.endswith("decoder.use")]
+        nearest = difflib.get_close_matches(key.lower(), keys + short_forms, n=1, cutoff=0.5) or nearest
     advice = f"Did you mean '{nearest[0]}'?" if nearest else "docs/recipes.md lists the keys."
     return UserError(f"Unknown key '{key}'{where}. {advice}")
 

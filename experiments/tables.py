@@ -3,6 +3,8 @@
 import csv
 import io
 import shlex
+import shutil
+import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -63,13 +65,22 @@ def training_summary(recipe: str, outcomes: Sequence["Outcome"]) -> str:
     if examples := last.result["examples"][:EXAMPLES_SHOWN]:
         lines = (f"{e['image_id']}: {e['caption']}\n  reference: {e['references'][0]}" for e in examples)
         parts.append("\n".join(lines))
+    return "\n\n".join([*parts, _next_steps(recipe, last)])
 
-    folder = shlex.quote(str(last.folder.path))
+
+def _next_steps(recipe: str, last: "Outcome") -> str:
+    """Commands that work as printed."""
+    from experiments.build import own_decoder  # `captionrl score` has no use for Lightning
+
+    # make runs the command by its path, in an environment that is not active.
+    by_path = sys.argv[0].endswith("captionrl") and not shutil.which("captionrl")
+    program, folder = shlex.quote(sys.argv[0] if by_path else "captionrl"), shlex.quote(str(last.folder.path))
     steps = [f"The model is in {folder}"]
-    if last in captioners:
-        steps += [f"  captionrl evaluate {folder}", f"  captionrl caption {folder} PHOTO_OR_FOLDER"]
+    if "CIDEr" in last.result["val"]:
+        keys = f" {shlex.quote(f'decoder={decoder}')}" if (decoder := own_decoder(last.stage)) else ""
+        steps += [f"  {program} evaluate {folder}{keys}", f"  {program} caption {folder} PHOTO_OR_FOLDER{keys}"]
     if last.stage.config.data == "scenes":
-        steps += ["On real images:", f"  captionrl train {shlex.quote(recipe)} data=flickr8k size=small"]
+        steps += ["On real images:", f"  {program} train {shlex.quote(recipe)} data=flickr8k size=small"]
         if recipe.startswith(("rl-", "pretrain-")) and "." not in recipe:
             steps.append(f'  or, in a clone: make {recipe} DATA=flickr8k ARGS="size=small"')
-    return "\n\n".join([*parts, "\n".join(steps)])
+    return "\n".join(steps)

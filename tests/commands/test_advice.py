@@ -1,0 +1,50 @@
+"""What the command line tells a newcomer to type next."""
+
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from experiments.runner import train
+from experiments.tables import training_summary
+
+ROOT = Path(__file__).parents[2]
+DECODER = """
+from captionrl.networks.decoders import DECODERS
+
+class Mine(DECODERS["cnn-rnn"]):
+    pass
+"""
+
+
+def test_the_next_command_names_a_decoder_of_your_own(command, tiny, tmp_path):
+    (tmp_path / "my decoder.py").write_text(DECODER)
+    printed = command("train", "rl-scst", decoder=f"{tmp_path}/my decoder.py:Mine", **tiny).out
+    (line,) = (line for line in printed.splitlines() if "captionrl evaluate" in line)
+    assert command(*shlex.split(line)[1:]).status == 0
+
+
+@pytest.mark.parametrize(("found", "program"), [(None, ".venv/bin/captionrl"), ("/bin/captionrl", "captionrl")])
+def test_the_next_command_needs_no_active_environment(tiny, monkeypatch, found, program):
+    outcomes = train("pretrain-xe", tiny)
+    monkeypatch.setattr(sys, "argv", [".venv/bin/captionrl"])
+    monkeypatch.setattr(shutil, "which", lambda _: found)
+    assert f"\n  {program} evaluate " in training_summary("pretrain-xe", outcomes)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("decodr", "decoder"), ("encodr", "encoder"), ("DATA", "data")])
+def test_the_nearest_key(command, typed, meant):
+    assert f"Did you mean '{meant}'?" in command("train", "rl-mlpr", f"{typed}=x").err
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_refuses_a_key_outside_args():
+    def dry_run(*words):
+        return subprocess.run(["make", "-n", "rl-mlpr", *words], cwd=ROOT, capture_output=True, text=True)
+
+    refused = dry_run("trainer.max_steps=3")
+    assert refused.returncode and 'make rl-mlpr ARGS="trainer.max_steps=3"' in refused.stderr
+    assert '"data=x" size=small' in dry_run("DATA=x", "ARGS=size=small", "WANDB_MODE=disabled").stdout
