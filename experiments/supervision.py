@@ -121,6 +121,9 @@ def _report(error: BaseException) -> int:
     """Says what happened, and returns the exit status."""
     if isinstance(error, termination.Terminated):
         notice("Stopped by SIGTERM. The same command continues from here.")
+    if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):  # Lightning's exit(1)
+        notice("Stopped by Ctrl-C. The same command continues from the last save.")
+        return 128 + signal.SIGINT
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code
     if isinstance(error, UserError | SystemExit):

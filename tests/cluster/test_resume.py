@@ -68,6 +68,14 @@ def test_sigterm_to_one_rank_in_validation_or_a_save(train, tmp_path, trip, step
     assert not list(tmp_path.glob("runs/rl-scst*"))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_says_how_to_go_on(train, tmp_path, ranks):
+    interrupt = partial(signal.default_int_handler, signal.SIGINT, None)  # a background job ignores the signal itself
+    stopped = train("pretrain-xe", ranks=ranks, prepare=[Trip(XE_STEP, 8, interrupt)]).wait(130)
+    assert stopped.errors.count("Stopped by Ctrl-C") == 1 and "Traceback" not in stopped.errors
+    assert saved(tmp_path / "runs")["global_step"] == 6
+
+
 def test_sigterm_in_the_last_validation_finishes_the_stage_and_starts_no_other(train, tmp_path):
     train("rl-scst", ranks=2, prepare=[Trip(VALIDATION, 2, SIGTERM, rank=1)]).wait(143)
     assert [path.name for path in tmp_path.glob("runs/*/re*")] == ["result.json"]
