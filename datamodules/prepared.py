@@ -13,7 +13,7 @@ from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES
 from datamodules.records import ImageFiles
 from datamodules.scenes import SCENES, write_scenes
-from datamodules.sources import DEFAULT_CACHE_DIR, existing_path, load_dataset
+from datamodules.sources import DEFAULT_CACHE_DIR, DEFAULT_SCENE_COUNT, existing_path, load_dataset
 from datamodules.store import FeatureStore
 
 
@@ -26,7 +26,7 @@ class DataSettings:
     image_size: int | None = None
     grid_size: int | None = None
     min_count: int | None = None  # 5, or less if that would leave many of the training words unknown
-    scene_count: int = 1000
+    scene_count: int = DEFAULT_SCENE_COUNT
     cache_dir: str = DEFAULT_CACHE_DIR
 
     def __post_init__(self) -> None:

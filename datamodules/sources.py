@@ -15,6 +15,7 @@ from datamodules.records import ALL, Dataset, ImageRecord
 from datamodules.splits import complete_splits
 
 DEFAULT_CACHE_DIR = "~/.cache/captionrl"
+DEFAULT_SCENE_COUNT = 1000
 MAX_MISSING_SHARE = 0.1  # of the training images; more is a wrong folder or half an unpacking, not a few dead links
 
 

@@ -10,7 +10,8 @@ from datamodules.annotations import collection_paused
 from datamodules.annotations.entries import Entry
 from datamodules.downloads import ARCHIVES, dataset_folder, missing_archives
 from datamodules.records import SPLITS
-from datamodules.sources import existing_path, judge_missing, survey_data
+from datamodules.scenes import SCENES, write_scenes
+from datamodules.sources import DEFAULT_SCENE_COUNT, existing_path, judge_missing, survey_data
 from datamodules.splits import complete_splits
 
 _MISSING_NAMES_SHOWN = 20
@@ -18,6 +19,8 @@ _MISSING_NAMES_SHOWN = 20
 
 def summarise(data: str, cache_dir: Path, features: Path | None = None) -> dict[str, Any]:
     """Counts the images that training would use. If it would stop, says why, and counts all that were read."""
+    if data == SCENES:
+        data = str(write_scenes(cache_dir, DEFAULT_SCENE_COUNT))
     path = _downloaded(data, cache_dir) if data in ARCHIVES else existing_path(data)
     with collection_paused():
         survey = survey_data(path, cache_dir, features)

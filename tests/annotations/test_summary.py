@@ -31,6 +31,11 @@ def test_a_named_data_set_is_not_downloaded(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+def test_the_scenes_by_name(tmp_path):
+    summary = summarise("scenes", tmp_path)
+    assert (summary["splits"], summary["problems"]) == ({"train": 750, "val": 125, "test": 125}, [])
+
+
 def test_reading_data_does_not_import_torch():
     code = "import sys, datamodules.summary; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
