@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from experiments.keys import keys_of
 from experiments.recipe import NAMES
@@ -29,6 +30,17 @@ def test_the_guides_commands_run(page, count, command, tiny, tmp_path, monkeypat
         last = command(*arguments, "--json", **tiny).json["stages"][-1]
         decoder = [argument for argument in arguments if argument.startswith("decoder=my")]
         assert command("evaluate", last["dir"], *decoder, "--json", split="val").json == last["val"]
+
+
+def test_the_least_data_trains_and_its_curves_are_read(command, tiny, tmp_path, capsys):
+    (table,) = blocks("docs/data.md", "csv")
+    (tmp_path / "captions.csv").write_text(table, "utf-8")
+    for shade, line in enumerate(table.splitlines()[1:]):
+        Image.new("L", (32, 32), 60 * shade).save(tmp_path / line.split(",")[0])
+    (stage,) = command("train", "pretrain-xe", "--json", data=tmp_path, **tiny).json["stages"]
+    (source,) = blocks("docs/logging.md", "python")
+    exec(source.replace("runs/rl-mlpr-KEY", stage["dir"]), {})
+    assert capsys.readouterr().out.startswith("[(1, ")
 
 
 def test_every_key_and_recipe_is_documented():
