@@ -1,18 +1,14 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
-import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError
-from captionrl.progress import notice, printable
+from captionrl.progress import notice
+from experiments.console import importing, paths_and_keys, show, working
 from experiments.supervision import supervised
 
 app = typer.Typer(
@@ -35,11 +31,12 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Run the stages that a recipe lacks, and reuse those that are finished."""
-    with _working():
+    with importing():
         from experiments import runner
         from experiments.keys import parse_arguments
         from experiments.tables import training_summary
 
+    with working():
         outcomes = runner.train(recipe, parse_arguments(keys or ()))
     stages = [
         {
@@ -50,7 +47,7 @@ def train(
         }
         for each in outcomes
     ]
-    _show({"stages": stages} if as_json else training_summary(recipe, outcomes))
+    show({"stages": stages} if as_json else training_summary(recipe, outcomes))
 
 
 @app.command()
@@ -64,21 +61,22 @@ def ablate(
 
     Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
     """
-    with _working():
+    with importing():
         from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
         from experiments.keys import parse_arguments
         from experiments.report.command import report_study
         from experiments.report.exports import as_json_value, as_text
 
+    with working():
         design, slots = prepare_study(study, parse_arguments(keys or ()))
     if plan_only:
-        return _show(plan_as_json(design) if as_json else describe_plan(design, slots))
-    with _working():
+        return show(plan_as_json(design) if as_json else describe_plan(design, slots))
+    with working():
         notice(describe_plan(design, slots))
         if not (record := train_study(design, slots)):
             return
         results = report_study(design, record)
-    _show(as_json_value(results) if as_json else as_text(results))
+    show(as_json_value(results) if as_json else as_text(results))
     notice(f"\nThe report is in {design.folder / 'report.html'}, with the table as Markdown, LaTeX and CSV beside it.")
     if failed := [row.name for row in record.rows if any(run.failure for run in row.runs)]:
         raise UserError(f"These rows failed: {', '.join(failed)}. The same command tries them again.")
@@ -98,27 +96,29 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page that needs no network: the table, the intervals, the curves and a gallery."""
-    with _working():
+    with importing():
         from experiments.report.command import report_runs
         from experiments.report.exports import as_json_value, as_text
 
+    with working():
         outputs = output or [Path("report.html")]
-        results = report_runs(*_paths_and_keys(arguments, "study or stage's folder"), outputs, images)
-    _show(as_json_value(results) if as_json else as_text(results))
+        results = report_runs(*paths_and_keys(arguments, "study or stage's folder"), outputs, images)
+    show(as_json_value(results) if as_json else as_text(results))
     notice(f"\nThe report is in {', '.join(map(str, outputs))}")
 
 
 @app.command()
 def prepare(keys: Keys = None) -> None:
     """Download and check the data, and extract the features that recipe=NAME needs (rl-mlpr by default)."""
-    with _working():
+    with importing():
         from experiments.keys import parse_arguments
         from experiments.plan import plan
         from experiments.runner import Runner
 
+    with working():
         overrides = parse_arguments(keys or ())
         data = Runner(plan(overrides.pop("recipe", "rl-mlpr"), overrides)).prepare()
-    _show(f"{len(data.images):,} images and {len(data.corpus.vocabulary.words):,} words are ready: {data.store.folder}")
+    show(f"{len(data.images):,} images and {len(data.corpus.vocabulary.words):,} words are ready: {data.store.folder}")
 
 
 @app.command()
@@ -127,26 +127,28 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Say what was read: counts, splits, caption lengths and anything missing."""
-    with _working():
+    with importing():
         import yaml
 
         from datamodules.sources import DEFAULT_CACHE_DIR
         from datamodules.summary import summarise
 
+    with working():
         summary = summarise(annotations, Path(DEFAULT_CACHE_DIR).expanduser())
-    _show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
+    show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
 
 
 @app.command()
 def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
     """Score a trained captioner on split=test (or val), and save its captions."""
-    with _working():
+    with importing():
         from experiments import evaluation
         from experiments.keys import parse_arguments
         from experiments.tables import score_table
 
+    with working():
         scores = evaluation.evaluate(run, parse_arguments(keys or ()))
-    _show(scores if as_json else score_table(scores))
+    show(scores if as_json else score_table(scores))
 
 
 @app.command()
@@ -157,19 +159,21 @@ def caption(
     as_json: Json = False,
 ) -> None:
     """Caption images. One that cannot be read is named, and the others are still printed."""
-    with _working():
+    with importing():
+        import captionrl.encoders.backbone  # noqa: F401
         from captionrl.images import find_images
         from captionrl.progress import track
         from experiments.inference import load_captioner
 
+    with working():
         keep_freed_memory()
-        paths, overrides = _paths_and_keys(arguments)
+        paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
         captions = load_captioner(run, overrides).candidates_each(images)
         results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 50), strict=True))
     readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
     rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
-    _show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
+    show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
     if failures := [str(error) for _, error in results if isinstance(error, UserError)]:
         raise UserError("\n".join(failures))
 
@@ -182,15 +186,17 @@ def explain(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default IMAGE-attention.png, here.")] = None,
 ) -> None:
     """Draw where the model looked for each word, at each level, with REN's weight beside the word."""
-    with _working():
+    with importing():
+        import captionrl.encoders.backbone  # noqa: F401
         from captionrl.pictures import draw_explanation
         from experiments.inference import load_captioner
         from experiments.keys import parse_arguments
 
+    with working():
         explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
         output = output or Path(f"{image.stem}-attention.png")
         draw_explanation(image, explanation, output)
-    _show(f"{explanation.caption}\nThe picture is in {output}")
+    show(f"{explanation.caption}\nThe picture is in {output}")
 
 
 @app.command()
@@ -207,29 +213,31 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score anyone's captions as pycocoevalcap does. Only METEOR and SPICE need Java."""
-    with _working():
+    with importing():
         from experiments.scoring import score_files, write_per_image
         from experiments.tables import comparison_table, score_table
 
+    with working():
         scores = score_files(predictions, references, metrics, against, split, subset)
         for note in scores.notes:
             notice(note)
         if per_image:
             write_per_image(scores, per_image)
-    _show(scores.to_json() if as_json else comparison_table(scores) if against else score_table(scores.corpus))
+    show(scores.to_json() if as_json else comparison_table(scores) if against else score_table(scores.corpus))
 
 
 @app.command()
 def agreement(keys: Keys = None, as_json: Json = False) -> None:
     """Kendall's tau between each reward and people's grades of captions in Flickr8k, which data=PATH names."""
-    with _working():
+    with importing():
         from experiments.agreement import measure_agreement
         from experiments.keys import parse_arguments
         from experiments.tables import table
 
+    with working():
         taus = measure_agreement(parse_arguments(keys or ()))
     rows = [[name, *values.values()] for name, values in taus.items()]
-    _show(taus if as_json else table([["reward", *next(iter(taus.values()))], *rows]))
+    show(taus if as_json else table([["reward", *next(iter(taus.values()))], *rows]))
 
 
 @app.command()
@@ -238,36 +246,12 @@ def dashboard(
     project: Annotated[str, typer.Option(envvar="WANDB_PROJECT")] = "captionrl",
 ) -> None:
     """Add a view with every curve in its section to your W&B project. Run `wandb login` first."""
-    with _working():
+    with importing():
         from experiments.dashboard import save_dashboard
 
+    with working():
         address = save_dashboard(entity, project)
-    _show(f"The dashboard is at {address}")
-
-
-def _paths_and_keys(arguments: list[str], wanted: str = "image or folder") -> tuple[list[Path], dict[str, Any]]:
-    from experiments.keys import parse_arguments
-
-    keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
-    paths = [Path(argument) for argument in arguments if argument not in keys]
-    if not paths:
-        raise UserError(f"Name at least one {wanted}.")
-    return paths, parse_arguments(keys)
-
-
-@contextmanager
-def _working() -> Iterator[None]:
-    """Whatever libraries and users' rewards print goes to standard error."""
-    with redirect_stdout(sys.stderr):
-        yield
-
-
-def _show(result: Any) -> None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_initialized() and distributed.get_rank() > 0:
-        return
-    if result != "":
-        print(printable(result) if isinstance(result, str) else json.dumps(result, indent=1), flush=True)
+    show(f"The dashboard is at {address}")
 
 
 def main() -> None:

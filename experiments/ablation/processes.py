@@ -1,5 +1,6 @@
 """Each piece of a study runs in a process of its own, so that a crash or a lack of memory ends nothing else."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -65,6 +66,7 @@ class Job:
 
 
 def _main(work: Callable[[], None], slot: Slot, log: Path | None, environment: dict[str, str], end: Connection) -> None:
+    gc.freeze()  # a collection would copy every page of the server's imports into this process
     outcome: str | int | None = None
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches it as the command's SIGTERM, so that it saves

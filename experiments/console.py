@@ -1,0 +1,52 @@
+"""What the commands share: a quick start, their arguments, and a standard output that holds only the result."""
+
+import gc
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from captionrl.errors import UserError
+from captionrl.progress import printable
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Hides what is imported from the garbage collector, whose passes over torch take a quarter of a short command."""
+    modules = len(sys.modules)
+    gc.disable()
+    try:
+        with working():
+            yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        gc.enable()
+
+
+def paths_and_keys(arguments: list[str], wanted: str = "image or folder") -> tuple[list[Path], dict[str, Any]]:
+    from experiments.keys import parse_arguments
+
+    keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
+    paths = [Path(argument) for argument in arguments if argument not in keys]
+    if not paths:
+        raise UserError(f"Name at least one {wanted}.")
+    return paths, parse_arguments(keys)
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Whatever libraries and users' rewards print goes to standard error."""
+    with redirect_stdout(sys.stderr):
+        yield
+
+
+def show(result: Any) -> None:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_initialized() and distributed.get_rank() > 0:
+        return
+    if result != "":
+        print(printable(result) if isinstance(result, str) else json.dumps(result, indent=1), flush=True)
