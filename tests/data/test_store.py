@@ -106,6 +106,7 @@ def test_extraction_resumes_after_an_interruption(tmp_path, pictures, monkeypatc
         return forward(encoder, pixels)
 
     monkeypatch.setattr(extraction, "IMAGES_PER_WRITE", 4)
+    monkeypatch.setattr(Encoder, "_batch_size", lambda _: 8)
     monkeypatch.setattr(Encoder, "forward", interrupted_once)
     arguments = store, SPEC, pictures, [POOLED], torch.device("cpu"), Share()
     with pytest.raises(KeyboardInterrupt):
