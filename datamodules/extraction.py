@@ -82,7 +82,7 @@ def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int
     needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
     store.folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(store.folder).free
-    size = f"The features of {images:,} images take {readable_size(needed)} in {store.folder}"
+    size = f"The features of {images:,} image{'s' * (images != 1)} take {readable_size(needed)} in {store.folder}"
     if needed > free:
         raise UserError(
             f"{size}, where {readable_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk."

@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 Run = Annotated[Path, typer.Argument(help="A stage's folder or a checkpoint.", show_default=False)]
-Keys = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)]
+Keys = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
@@ -30,7 +30,7 @@ def train(
     keys: Keys = None,
     as_json: Json = False,
 ) -> None:
-    """Run the stages that a recipe lacks, and reuse those that are finished."""
+    """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
     with importing():
         from experiments import runner
         from experiments.keys import parse_arguments
@@ -52,12 +52,12 @@ def train(
 
 @app.command()
 def ablate(
-    study: Annotated[str, typer.Argument(help="A name (rewards, baselines, mlpr or haf) or a YAML file.")],
+    study: Annotated[str, typer.Argument(help="A name, such as rewards, baselines, mlpr or haf, or a YAML file.")],
     keys: Keys = None,
     plan_only: Annotated[bool, typer.Option("--plan", help="Print the plan, and train nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Train a study's rows over several seeds, and say which of them really differ from their controls.
+    """Run a study. Trains its rows over several seeds, and says which of them really differ from their controls.
 
     Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
     """
@@ -86,7 +86,7 @@ def ablate(
 def report(
     arguments: Annotated[
         list[str],
-        typer.Argument(metavar="RUN... [KEY=VALUE]...", help="A study, or stages' folders with the control first."),
+        typer.Argument(metavar="RUN", help="A study, or stages' folders with the control first, and any KEY=VALUE."),
     ],
     output: Annotated[
         list[Path] | None,
@@ -95,7 +95,7 @@ def report(
     images: Annotated[int | None, typer.Option(min=0, help="In the gallery. Default: 48.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write one HTML page that needs no network: the table, the intervals, the curves and a gallery."""
+    """Write a report. It is one page that needs no network, with the table, the intervals, the curves and a gallery."""
     with importing():
         from experiments.report.command import report_runs
         from experiments.report.exports import as_json_value, as_text
@@ -109,7 +109,7 @@ def report(
 
 @app.command()
 def prepare(keys: Keys = None) -> None:
-    """Download and check the data, and extract the features that recipe=NAME needs (rl-mlpr by default)."""
+    """Download, check and extract the data. The features are those that recipe=NAME needs (rl-mlpr by default)."""
     with importing():
         from experiments.keys import parse_arguments
         from experiments.plan import plan
@@ -126,7 +126,7 @@ def inspect(
     annotations: Annotated[str, typer.Argument(help="An annotation file, or a data set's folder.")],
     as_json: Json = False,
 ) -> None:
-    """Say what was read: counts, splits, caption lengths and anything missing."""
+    """Describe a data set. Prints counts, splits, caption lengths and anything missing."""
     with importing():
         import yaml
 
@@ -140,7 +140,7 @@ def inspect(
 
 @app.command()
 def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
-    """Score a trained captioner on split=test (or val), and save its captions."""
+    """Score a trained captioner. It takes split=test (or val), and saves the captions."""
     with importing():
         from experiments import evaluation
         from experiments.keys import parse_arguments
@@ -154,7 +154,7 @@ def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
 @app.command()
 def caption(
     run: Run,
-    arguments: Annotated[list[str], typer.Argument(metavar="PATH... [KEY=VALUE]...", help="Images or folders.")],
+    arguments: Annotated[list[str], typer.Argument(metavar="PATH", help="Images or folders, and any KEY=VALUE.")],
     every: Annotated[bool, typer.Option("--all", help="Print each caption of diverse beams or minimum risk.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -185,7 +185,7 @@ def explain(
     keys: Keys = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default IMAGE-attention.png, here.")] = None,
 ) -> None:
-    """Draw where the model looked for each word, at each level, with REN's weight beside the word."""
+    """Draw where a model looked. Each word gets a map at each level, and REN's weight."""
     with importing():
         import captionrl.encoders.backbone  # noqa: F401
         from captionrl.pictures import draw_explanation
@@ -228,7 +228,7 @@ def score(
 
 @app.command()
 def agreement(keys: Keys = None, as_json: Json = False) -> None:
-    """Kendall's tau between each reward and people's grades of captions in Flickr8k, which data=PATH names."""
+    """Compare rewards with people. Prints Kendall's tau with the grades in Flickr8k, which data=PATH names."""
     with importing():
         from experiments.agreement import measure_agreement
         from experiments.keys import parse_arguments

@@ -79,6 +79,8 @@ class Runner:
     def run(self) -> list[Outcome]:
         for stage in self.stages:
             self.check(stage)
+        if self.stages[-1].config.size == "paper" and self.fabric.device.type == "cpu":
+            self.say("size=paper is meant for a GPU, and this run is on a CPU. size=small suits one.")
         return [self.run_stage(stage) for stage in self.stages]
 
     def check(self, stage: Stage) -> None:

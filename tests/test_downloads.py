@@ -84,8 +84,8 @@ def left_in(cache, name="flickr8k"):
 @pytest.mark.parametrize(
     ("name", "size", "kept"),
     [
-        ("flickr8k", "0.2 MB", ["Flicker8k_Dataset", "Flickr8k_text"]),
-        ("coco", "0.3 MB", ["dataset_coco.json", "train2014", "val2014"]),
+        ("flickr8k", "200.0 kB", ["Flicker8k_Dataset", "Flickr8k_text"]),
+        ("coco", "300.0 kB", ["dataset_coco.json", "train2014", "val2014"]),
     ],
 )
 def test_fetches_once_however_many_ask(server, tmp_path, capsys, name, size, kept):
@@ -120,7 +120,7 @@ def test_a_bad_download_never_counts_and_finished_parts_are_kept(server, tmp_pat
 
 def test_the_disk_is_checked_first(server, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=200_000))
-    with pytest.raises(UserError, match=r"needs about 0\.3 MB, but 0\.2 MB is free"):
+    with pytest.raises(UserError, match=r"needs about 300\.0 kB, but 200\.0 kB is free"):
         load_dataset("flickr8k", tmp_path)
     assert server.requests == []
 

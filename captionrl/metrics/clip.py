@@ -40,7 +40,7 @@ def by_image(embedded: Tensor, references: Sequence[Sequence[str]]) -> Tensor:
 
 def require_open_clip() -> None:
     if importlib.util.find_spec("open_clip") is None:
-        raise UserError("CLIP's scores need open_clip. Install it with: pip install 'captionrl[clip]'")
+        raise UserError("CLIP's scores need open_clip. Install it with: pip install open_clip_torch")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from experiments.runner import train
+from captionrl.errors import unknown
+from experiments.plan import plan
+from experiments.runner import Runner, train
 from experiments.tables import training_summary
 
 ROOT = Path(__file__).parents[2]
@@ -48,3 +50,18 @@ def test_make_refuses_a_key_outside_args():
     refused = dry_run("trainer.max_steps=3")
     assert refused.returncode and 'make rl-mlpr ARGS="trainer.max_steps=3"' in refused.stderr
     assert '"data=x" size=small' in dry_run("DATA=x", "ARGS=size=small", "WANDB_MODE=disabled").stdout
+
+
+def test_a_name_that_begins_a_setting_is_offered_that_one():
+    assert "'beam_size'" in str(unknown("setting", "beam", ["beta", "beam_size", "beam_groups"]))
+
+
+def test_help_cuts_no_summary(command):
+    assert "...\n" not in command("--help").out.partition("Commands:")[2]
+
+
+def test_a_cpu_is_told_of_the_small_size(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(Runner, "run_stage", lambda *_: None)
+    for size in ("small", "paper"):
+        Runner(plan("pretrain-xe", tiny | {"size": size, "scene_count": 64, "trainer.accelerator": "cpu"})).run()
+        assert ("size=small suits" in capsys.readouterr().err) == (size == "paper")

@@ -228,11 +228,11 @@ def test_a_wrong_name_stops_before_any_training(command, tmp_path, key, message)
 
 def test_without_open_clip_training_stops_at_once_and_the_metric_is_left_out(command, mlpr_run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "open_clip", None)
-    with pytest.raises(UserError, match=r"captionrl\[clip\]"):
+    with pytest.raises(UserError, match="pip install open_clip_torch"):
         train("rl-scst", {"size": "tiny", "runs_dir": str(tmp_path), "rewards.clipscore.weight": 1})
     assert not list(tmp_path.iterdir())
     result = command("evaluate", mlpr_run, "--json", metrics="cider,clipscore", output=tmp_path / "results.json")
-    assert "CIDEr" in result.json and "CLIPScore" not in result.json and "captionrl[clip]" in result.err
+    assert "CIDEr" in result.json and "CLIPScore" not in result.json and "open_clip_torch" in result.err
 
 
 def test_other_weights_at_the_same_path_make_another_stage(tiny_clip, tmp_path):
