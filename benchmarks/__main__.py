@@ -21,6 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="the sections to run")
     parser.add_argument("--peer", type=Path, help="a checkout of ImageCaptioning.pytorch, to time beside ours")
+    parser.add_argument("--same-allocator", action="store_true", help="give the peer our setting of malloc")
     parser.add_argument("--steps", type=int, default=10, help="timed steps in each measurement")
     parser.add_argument("--turns", type=int, default=1, help="times that the peer and we take turns")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -30,7 +31,7 @@ def main() -> None:
     os.environ.setdefault("WANDB_MODE", "offline")
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
-        bench = steps.Bench(folder, arguments.steps, arguments.device, arguments.precision)
+        bench = steps.Bench(folder, arguments.steps, arguments.device, arguments.precision, arguments.same_allocator)
         if not (folder / "data" / "dataset_coco.json").exists():
             isolated(write_workload, folder / "data")
         if arguments.peer:

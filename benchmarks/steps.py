@@ -55,6 +55,7 @@ class Bench:
     steps: int = 10
     device: str = "cpu"
     precision: str = "32-true"
+    same_allocator: bool = False  # the peer's process keeps freed memory too
 
     @property
     def keys(self) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The same work done by the peer and by us, in turns."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
+from unittest.mock import patch
 
 import torch
 
@@ -44,7 +46,8 @@ def compare(bench: Bench, checkout: Path, turns: int) -> None:
 
 
 def _load(bench: Bench, checkout: Path, decoder: str, images: int) -> tuple[Peer, CaptionDataModule]:
-    runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
+    with nullcontext() if bench.same_allocator else patch("experiments.launch.keep_freed_memory"):
+        runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
     data = runner.builder(runner.stages[0]).datamodule([POOLED] if decoder == "cnn-rnn" else [POOLED, GRID])
     peer = Peer(checkout, data.data, decoder, bench.device)
     if (weights := bench.folder / f"peer-{decoder}.pt").exists():
