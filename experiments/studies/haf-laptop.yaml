@@ -1,8 +1,7 @@
-# The rows of the study `haf` that carry the paper's claims, at a size that two cores finish on Flickr8k.
+# The study `haf` at a size that two cores finish on Flickr8k.
 extends: haf
 title: HAF, REN and SN, at width 128
 size: small
-rows: [haf-xe, haf-scst, sn-0.3, ren-15, sn-ren]
 pretrain-xe: {decoder.width: 128, decoder.attention_width: 64, trainer.max_epochs: 2}
 pretrain-sn: {trainer.max_epochs: 4, warmup_epochs: 2}
 rl-scst: {trainer.max_epochs: 1, optimiser.lr: 5.0e-4}
