@@ -11,6 +11,7 @@ from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import POOLED, levels_of_regions
 from captionrl.progress import notice, readable_size, track
+from datamodules.annotations.entries import count
 from datamodules.records import ImageRecord
 from datamodules.store import VALUE, FeatureStore
 
@@ -82,7 +83,7 @@ def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int
     needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
     store.folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(store.folder).free
-    size = f"The features of {images:,} image{'s' * (images != 1)} take {readable_size(needed)} in {store.folder}"
+    size = f"The features of {count(images, 'image')} take {readable_size(needed)} in {store.folder}"
     if needed > free:
         raise UserError(
             f"{size}, where {readable_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk."

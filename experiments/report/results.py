@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class RowResult:
     def first(self) -> Run:
         return next(iter(self.runs.values()))
 
-    @property
+    @cached_property
     def steps(self) -> int:
         return sum(stage.folder.steps_done() for stage in self.first.stage.lineage())
 
