@@ -13,6 +13,11 @@ ifneq ($(STRAY),)
 $(error Keys go in ARGS, as in: make $(MAKECMDGOALS) ARGS="$(STRAY)")
 endif
 
+PYTHON_VERSION := $(shell cat .python-version)
+# Fails unless the Python $(1) is new enough, with the advice $(2).
+require_python = $(1) -c 'import sys; sys.version_info >= tuple(map(int, "$(PYTHON_VERSION)".split("."))) or \
+  sys.exit("captionrl needs Python $(PYTHON_VERSION) or newer, and $(1) is %d.%d. $(2)" % sys.version_info[:2])'
+
 .PHONY: help install test lint bench ablate $(RECIPES)
 
 help:
@@ -26,8 +31,12 @@ help:
 
 install: $(READY)
 
-$(READY): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+$(READY): pyproject.toml .python-version
+	@if test -x $(BIN)/python; then \
+	  $(call require_python,$(BIN)/python,Delete .venv and run make again.); \
+	else \
+	  $(call require_python,$(PYTHON),Install it and name it: make PYTHON=python$(PYTHON_VERSION)) && $(PYTHON) -m venv .venv; \
+	fi
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@
 

@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 CAPTIONRL = Path(sys.executable).with_name("captionrl")
 # A child's ru_maxrss starts at its parent's, so a small process starts each command.
 LAUNCHER = """
@@ -22,7 +21,7 @@ print(f"{seconds:.1f} s, {kibibytes * 1024 / 1e9:.2f} GB")
 """
 
 
-def isolated(function: Callable[..., T], *arguments: Any) -> T:
+def isolated[T](function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -17,15 +17,23 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
 
+lazy import torch
+lazy from pycocoevalcap.bleu.bleu import Bleu
+lazy from pycocoevalcap.cider.cider import Cider
+lazy from pycocoevalcap.cider.cider_scorer import CiderScorer
+lazy from pycocoevalcap.rouge.rouge import Rouge
+lazy from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+lazy from captionrl.metrics import score_captions
+lazy from captionrl.metrics.cider import IdfTable, cider_d
+lazy from captionrl.text.tokenizer import tokenize_all
+lazy from datamodules.annotations import read_references
+lazy from experiments.predictions import captions_by_id
+
 Captions = tuple[list[str], list[list[str]]]
 
 
 def official_scores(predictions: list[str], references: list[list[str]]) -> dict[str, float]:
-    from pycocoevalcap.bleu.bleu import Bleu
-    from pycocoevalcap.cider.cider import Cider
-    from pycocoevalcap.rouge.rouge import Rouge
-    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
-
     gts = PTBTokenizer().tokenize({i: [{"caption": text} for text in texts] for i, texts in enumerate(references)})
     res = PTBTokenizer().tokenize({i: [{"caption": text}] for i, text in enumerate(predictions)})
     with redirect_stdout(sys.stderr):
@@ -51,9 +59,6 @@ def report(case: str, ours: float, official: float, unit: str) -> None:
 
 
 def read_captions(predictions: Path, references: Path) -> Captions:
-    from datamodules.annotations import read_references
-    from experiments.predictions import captions_by_id
-
     records = read_references(references)
     captions = captions_by_id(predictions, records)
     records = [record for record in records if record.id in captions]
@@ -74,12 +79,6 @@ def enlarged(captions: Captions, times: int) -> Captions:
 
 def time_reward(captions: Captions, repeats: int) -> None:
     """One RL step's rewards: five samples for each of 32 images, with the IDF table made beforehand."""
-    import torch
-    from pycocoevalcap.cider.cider_scorer import CiderScorer
-
-    from captionrl.metrics.cider import IdfTable, cider_d
-    from captionrl.text.tokenizer import tokenize_all
-
     predictions = tokenize_all(captions[0][:160])
     references = [tokenize_all((texts * 5)[:5]) for texts in captions[1]]
     flat = [tokens for texts in references for tokens in texts]
@@ -113,8 +112,6 @@ def time_reward(captions: Captions, repeats: int) -> None:
 
 
 def measure_one_size(captions: Captions) -> None:
-    from captionrl.metrics import score_captions
-
     def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
@@ -142,8 +139,6 @@ def compare(predictions: Path, references: Path, repeats: int, folder: Path) -> 
         best_seconds(lambda: run(*official_command), repeats),
         "s",
     )
-
-    from captionrl.metrics import score_captions
 
     ours: dict[str, float] = {}
     official: dict[str, float] = {}

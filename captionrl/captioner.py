@@ -54,7 +54,7 @@ class Captioner:
         encoder_weights: str | None = None,
         ensemble: Run | Iterable[Run] = (),
         **decoding: Any,
-    ) -> "Captioner":
+    ) -> Captioner:
         """From a stage's folder or a checkpoint. `decoding` changes any of the model's `DecodeSettings`.
 
         `ensemble` names more models, whose probabilities are averaged with this one's.

@@ -55,7 +55,7 @@ class Checkpoint:
             torch.save(self.to_dict(), file)
 
     @classmethod
-    def load(cls, run: Path, decoder: str | None = None, key: str = "decoder") -> "Checkpoint":
+    def load(cls, run: Path, decoder: str | None = None, key: str = "decoder") -> Checkpoint:
         """From a checkpoint or a stage's folder. A decoder of your own needs its `file.py:Class`, given as `key`."""
         path = checkpoint_path(run)
         try:

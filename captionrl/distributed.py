@@ -1,20 +1,18 @@
 """Exchanges between ranks. In a single process each is the identity."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-T = TypeVar("T")
-
 
 def _alone() -> bool:
     return not (dist.is_available() and dist.is_initialized())
 
 
-def gather_objects(value: T) -> list[T]:
+def gather_objects[T](value: T) -> list[T]:
     """Every rank's value, in rank order."""
     if _alone():
         return [value]

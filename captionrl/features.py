@@ -18,14 +18,14 @@ class Level(NamedTuple):
     mask: Tensor | None = None  # (B, K), true for real vectors; None when every image has K
 
     @classmethod
-    def stack(cls, images: Sequence[Tensor]) -> "Level":
+    def stack(cls, images: Sequence[Tensor]) -> Level:
         """Batch the (K, D) vectors of each image, where K may differ."""
         counts = torch.tensor([len(vectors) for vectors in images])
         if counts.min() == counts.max():
             return cls(torch.stack(list(images)))
         return cls(pad_sequence(list(images), batch_first=True), torch.arange(int(counts.max())) < counts[:, None])
 
-    def to(self, device: torch.device) -> "Level":
+    def to(self, device: torch.device) -> Level:
         mask = None if self.mask is None else self.mask.to(device, non_blocking=True)
         return Level(self.vectors.to(device, non_blocking=True), mask)
 

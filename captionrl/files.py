@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from captionrl.errors import UserError
 
 
 @contextmanager
@@ -36,6 +38,16 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def refuse_to_overwrite(output: Path, inputs: Iterable[Path], option: str) -> None:
+    """Call it before the work. Links and other spellings of a path count as the file itself."""
+    if not output.exists():
+        return
+    status = output.stat()
+    for path in inputs:
+        if path.exists() and os.path.samestat(status, path.stat()):
+            raise UserError(f"{output} is a file that this command reads. Name another file with {option}.")
 
 
 def remove_partial_files(folder: Path) -> None:

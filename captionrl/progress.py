@@ -4,9 +4,10 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
-T = TypeVar("T")
+lazy from rich.console import Console
+lazy from rich.progress import track as rich_track
+
 SECONDS_BETWEEN_LOG_LINES = 30
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,14 +26,11 @@ def notice(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
-def track(items: Iterable[T], description: str, total: int, quiet: bool = False) -> Iterator[T]:
+def track[T](items: Iterable[T], description: str, total: int, quiet: bool = False) -> Iterator[T]:
     """A progress bar in a terminal, and a line now and then in a log file."""
     if quiet:
         yield from items
     elif sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import track as rich_track
-
         yield from rich_track(items, description, total, console=Console(stderr=True))
     else:
         start = last = time.monotonic()

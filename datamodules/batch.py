@@ -32,7 +32,7 @@ class Batch:
     def references(self) -> Tensor:  # (B, R, L)
         return self.all_references[self.share]
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         features = {name: level.to(device) for name, level in self.features.items()}
         return replace(
             self, index=self.index.to(device), features=features, all_references=self.all_references.to(device)

@@ -17,10 +17,10 @@ from captionrl.metrics.clip import PROMPT, Clip, ClipSpec, by_image, clip_score,
 from datamodules.records import ImageFiles
 from datamodules.store import FeatureStore
 
-_IN_USE: WeakValueDictionary[EncoderSpec, "StoredClip"] = WeakValueDictionary()
+_IN_USE: WeakValueDictionary[EncoderSpec, StoredClip] = WeakValueDictionary()
 
 
-def stored_clip(spec: ClipSpec) -> "StoredClip":
+def stored_clip(spec: ClipSpec) -> StoredClip:
     """Two rewards on the same CLIP share its memory and its work."""
     identity = EncoderSpec(f"open_clip-{spec.model}", spec.weights, file_digest(spec.file) if spec.file else None)
     found = _IN_USE[identity] = _IN_USE.get(identity) or StoredClip(Clip(spec), identity)

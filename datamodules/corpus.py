@@ -42,7 +42,7 @@ class Corpus:
     digest: str  # of the captions and their splits
 
     @classmethod
-    def load(cls, images: Sequence[ImageRecord], min_count: int | None, cache_dir: Path) -> "Corpus":
+    def load(cls, images: Sequence[ImageRecord], min_count: int | None, cache_dir: Path) -> Corpus:
         """Built once for the same captions, and again when they or the code that reads them change."""
         digest = value_digest([[image.split for image in images], [image.captions for image in images]])
         sources = [*Path(captionrl.text.__file__).parent.glob("*.py"), captionrl.metrics.cider.__file__, __file__]
@@ -58,7 +58,7 @@ class Corpus:
         return corpus
 
     @classmethod
-    def build(cls, images: Sequence[ImageRecord], min_count: int | None, digest: str = "") -> "Corpus":
+    def build(cls, images: Sequence[ImageRecord], min_count: int | None, digest: str = "") -> Corpus:
         # Data that is only scored has no training split. Its ids are then never used.
         training = "train" if any(image.split == "train" for image in images) else images[0].split
         by_character = is_unspaced([text for image in images if image.split == training for text in image.captions])

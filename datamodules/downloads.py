@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock, Timeout
+lazy import pooch  # slow to import, and most runs download nothing
+lazy import requests
 
 from captionrl.errors import UserError
 from captionrl.progress import notice, readable_size
@@ -127,9 +129,6 @@ def _install(archive: Archive, folder: Path, scratch: Path) -> None:
 
 
 def _download(archive: Archive, folder: Path, scratch: Path) -> Path:
-    import pooch  # slow to import, and most runs download nothing
-    import requests
-
     scratch.mkdir(exist_ok=True)
     target = scratch / archive.name
     try:

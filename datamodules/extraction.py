@@ -14,6 +14,7 @@ from captionrl.progress import notice, readable_size, track
 from datamodules.annotations.entries import count
 from datamodules.records import ImageRecord
 from datamodules.store import VALUE, FeatureStore
+lazy from datamodules.ready_features import read_features
 
 IMAGES_PER_WRITE = 128
 
@@ -72,8 +73,6 @@ def extract(
 
 
 def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
-    from datamodules.ready_features import read_features
-
     digests = {id(image): digest for digest, image in images.items()}
     for image, regions in read_features(list(images.values())):
         yield digests[id(image)], levels_of_regions(torch.tensor(regions))

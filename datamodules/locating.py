@@ -90,7 +90,7 @@ def _listing(folder: str) -> dict[str, str]:
     try:
         with os.scandir(folder) as children:
             paths = {child.name: f"{folder}/{child.name}" for child in children if child.is_file()}
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return {}
     return {_folded(name): path for name, path in sorted(paths.items())} | paths
 

@@ -26,7 +26,7 @@ class ImageFiles:
     digests: list[str]  # of their contents
     cache_dir: Path
 
-    def of(self, images: Sequence[int]) -> "ImageFiles":
+    def of(self, images: Sequence[int]) -> ImageFiles:
         return ImageFiles([self.paths[i] for i in images], [self.digests[i] for i in images], self.cache_dir)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from captionrl.formats import FORMAT_VERSIONS, check_format
 
 RECORD = np.dtype([("digest", "S32"), ("start", "<i8"), ("count", "<i8")])  # start and count are in vectors
 VALUE = np.dtype("<f2")
-T = TypeVar("T")
 
 
 class FeatureStore:
@@ -34,7 +33,7 @@ class FeatureStore:
         self._indexes: dict[str, _Index] = {}
 
     @classmethod
-    def for_encoder(cls, cache_dir: Path, spec: EncoderSpec) -> "FeatureStore":
+    def for_encoder(cls, cache_dir: Path, spec: EncoderSpec) -> FeatureStore:
         name = "".join(letter if letter.isalnum() or letter in "._" else "-" for letter in spec.name)
         return cls(cache_dir / "features" / f"{name}-{value_digest(asdict(spec.portable()))[:12]}")
 
@@ -50,7 +49,7 @@ class FeatureStore:
     def digests(self, level: str) -> set[str]:
         return set(self._index(level).rows)
 
-    def lacking(self, level: str, by_digest: Mapping[str, T]) -> dict[str, T]:
+    def lacking[T](self, level: str, by_digest: Mapping[str, T]) -> dict[str, T]:
         """The entries that the level does not hold."""
         rows = self._index(level).rows
         return {digest: entry for digest, entry in by_digest.items() if digest not in rows}
@@ -63,7 +62,7 @@ class FeatureStore:
                 if new := {digest: levels[level] for digest, levels in self.lacking(level, images).items()}:
                     self._append_level(encoder, level, self._index(level), new)
 
-    def _append_level(self, encoder: EncoderSpec, level: str, index: "_Index", new: dict[str, Tensor]) -> None:
+    def _append_level(self, encoder: EncoderSpec, level: str, index: _Index, new: dict[str, Tensor]) -> None:
         vectors = torch.cat(list(new.values())).cpu().numpy().astype(VALUE, copy=False)
         header = self._header() or {
             "format": FORMAT_VERSIONS["feature store"],
@@ -81,7 +80,7 @@ class FeatureStore:
         _write_at(self.folder / f"{level}.f16", end * vectors[0].nbytes, vectors)
         _write_at(self.folder / f"{level}.index", len(index.data), added)
 
-    def reader(self, level: str, digests: Mapping[int, str]) -> "LevelReader":
+    def reader(self, level: str, digests: Mapping[int, str]) -> LevelReader:
         """A reader of the images that `digests` numbers."""
         index, path, width = self._index(level), self.folder / f"{level}.f16", self.width(level)
         self._require_size(path, index.end * width * VALUE.itemsize)
@@ -101,7 +100,7 @@ class FeatureStore:
         check_format("feature store", header.get("format"), self.folder)
         return header
 
-    def _index(self, level: str) -> "_Index":
+    def _index(self, level: str) -> _Index:
         """Up to date. Of the file, only what was added since the last look is read."""
         path = self.folder / f"{level}.index"
         if level not in self._header().get("widths", {}) or not path.exists():

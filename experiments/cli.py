@@ -4,12 +4,30 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+lazy import yaml
 
 from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError
 from captionrl.progress import notice
-from experiments.console import importing, paths_and_keys, show, working
+from experiments.console import paths_and_keys, show, working
 from experiments.supervision import supervised
+lazy from captionrl.images import find_images
+lazy from captionrl.pictures import draw_explanation
+lazy from captionrl.progress import track
+lazy from datamodules.sources import DEFAULT_CACHE_DIR
+lazy from datamodules.summary import summarise
+lazy from experiments import evaluation, runner
+lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
+lazy from experiments.agreement import measure_agreement
+lazy from experiments.dashboard import save_dashboard
+lazy from experiments.inference import load_captioner
+lazy from experiments.keys import parse_arguments
+lazy from experiments.plan import plan
+lazy from experiments.report.command import report_runs, report_study
+lazy from experiments.report.exports import as_json_value, as_text
+lazy from experiments.runner import Runner
+lazy from experiments.scoring import score_files, write_per_image
+lazy from experiments.tables import comparison_table, score_table, table, training_summary
 
 app = typer.Typer(
     help="Train image captioners with reinforcement learning.",
@@ -31,11 +49,6 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
-    with importing():
-        from experiments import runner
-        from experiments.keys import parse_arguments
-        from experiments.tables import training_summary
-
     with working():
         outcomes = runner.train(recipe, parse_arguments(keys or ()))
     stages = [
@@ -61,12 +74,6 @@ def ablate(
 
     Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
     """
-    with importing():
-        from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
-        from experiments.keys import parse_arguments
-        from experiments.report.command import report_study
-        from experiments.report.exports import as_json_value, as_text
-
     with working():
         design, slots = prepare_study(study, parse_arguments(keys or ()))
     if plan_only:
@@ -96,10 +103,6 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a report. It is one page that needs no network, with the table, the intervals, the curves and a gallery."""
-    with importing():
-        from experiments.report.command import report_runs
-        from experiments.report.exports import as_json_value, as_text
-
     with working():
         outputs = output or [Path("report.html")]
         results = report_runs(*paths_and_keys(arguments, "study or stage's folder"), outputs, images)
@@ -110,11 +113,6 @@ def report(
 @app.command()
 def prepare(keys: Keys = None) -> None:
     """Download, check and extract the data. The features are those that recipe=NAME needs (rl-mlpr by default)."""
-    with importing():
-        from experiments.keys import parse_arguments
-        from experiments.plan import plan
-        from experiments.runner import Runner
-
     with working():
         overrides = parse_arguments(keys or ())
         data = Runner(plan(overrides.pop("recipe", "rl-mlpr"), overrides)).prepare()
@@ -127,12 +125,6 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Describe a data set. Prints counts, splits, caption lengths and anything missing."""
-    with importing():
-        import yaml
-
-        from datamodules.sources import DEFAULT_CACHE_DIR
-        from datamodules.summary import summarise
-
     with working():
         summary = summarise(annotations, Path(DEFAULT_CACHE_DIR).expanduser())
     show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
@@ -141,11 +133,6 @@ def inspect(
 @app.command()
 def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
     """Score a trained captioner. It takes split=test (or val), and saves the captions."""
-    with importing():
-        from experiments import evaluation
-        from experiments.keys import parse_arguments
-        from experiments.tables import score_table
-
     with working():
         scores = evaluation.evaluate(run, parse_arguments(keys or ()))
     show(scores if as_json else score_table(scores))
@@ -159,12 +146,6 @@ def caption(
     as_json: Json = False,
 ) -> None:
     """Caption images. One that cannot be read is named, and the others are still printed."""
-    with importing():
-        import captionrl.encoders.backbone  # noqa: F401
-        from captionrl.images import find_images
-        from captionrl.progress import track
-        from experiments.inference import load_captioner
-
     with working():
         keep_freed_memory()
         paths, overrides = paths_and_keys(arguments)
@@ -186,12 +167,6 @@ def explain(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="By default IMAGE-attention.png, here.")] = None,
 ) -> None:
     """Draw where a model looked. Each word gets a map at each level, and REN's weight."""
-    with importing():
-        import captionrl.encoders.backbone  # noqa: F401
-        from captionrl.pictures import draw_explanation
-        from experiments.inference import load_captioner
-        from experiments.keys import parse_arguments
-
     with working():
         explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
         output = output or Path(f"{image.stem}-attention.png")
@@ -213,10 +188,6 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score anyone's captions as pycocoevalcap does. Only METEOR and SPICE need Java."""
-    with importing():
-        from experiments.scoring import score_files, write_per_image
-        from experiments.tables import comparison_table, score_table
-
     with working():
         scores = score_files(predictions, references, metrics, against, split, subset)
         for note in scores.notes:
@@ -229,11 +200,6 @@ def score(
 @app.command()
 def agreement(keys: Keys = None, as_json: Json = False) -> None:
     """Compare rewards with people. Prints Kendall's tau with the grades in Flickr8k, which data=PATH names."""
-    with importing():
-        from experiments.agreement import measure_agreement
-        from experiments.keys import parse_arguments
-        from experiments.tables import table
-
     with working():
         taus = measure_agreement(parse_arguments(keys or ()))
     rows = [[name, *values.values()] for name, values in taus.items()]
@@ -246,9 +212,6 @@ def dashboard(
     project: Annotated[str, typer.Option(envvar="WANDB_PROJECT")] = "captionrl",
 ) -> None:
     """Add a view with every curve in its section to your W&B project. Run `wandb login` first."""
-    with importing():
-        from experiments.dashboard import save_dashboard
-
     with working():
         address = save_dashboard(entity, project)
     show(f"The dashboard is at {address}")

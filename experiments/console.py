@@ -1,6 +1,5 @@
-"""What the commands share: a quick start, their arguments, and a standard output that holds only the result."""
+"""What the commands share: their arguments, and a standard output that holds only the result."""
 
-import gc
 import json
 import os
 import sys
@@ -11,25 +10,10 @@ from typing import Any
 
 from captionrl.errors import UserError
 from captionrl.progress import printable
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Hides what is imported from the garbage collector, whose passes over torch take a quarter of a short command."""
-    modules = len(sys.modules)
-    gc.disable()
-    try:
-        with working():
-            yield
-    finally:
-        if len(sys.modules) > modules:
-            gc.freeze()
-        gc.enable()
+lazy from experiments.keys import parse_arguments
 
 
 def paths_and_keys(arguments: list[str], wanted: str = "image or folder") -> tuple[list[Path], dict[str, Any]]:
-    from experiments.keys import parse_arguments
-
     keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
     paths = [Path(argument) for argument in arguments if argument not in keys]
     if not paths:

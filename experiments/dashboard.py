@@ -2,6 +2,10 @@
 
 from typing import Any
 
+lazy import wandb
+lazy from wandb_workspaces import workspaces
+lazy from wandb_workspaces.reports import v2 as panels
+
 from captionrl.errors import UserError
 from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
 
@@ -19,9 +23,6 @@ SECTIONS = {
 def save_dashboard(entity: str, project: str) -> str:
     """Adds a saved view to the project, and returns its address."""
     with no_prompts():
-        import wandb
-        from wandb_workspaces import workspaces
-        from wandb_workspaces.reports import v2 as panels
 
         def plot(curve: str) -> Any:
             if curve.endswith("/"):

@@ -4,7 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +14,8 @@ from omegaconf import OmegaConf
 
 from captionrl.checkpoint import MODEL_FILE
 from captionrl.errors import UserError
-from captionrl.files import atomic_write, file_digest, remove_partial_files, value_digest, write_json
+from captionrl.files import atomic_write, remove_partial_files, value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
-from captionrl.plugins import source_digest
-from datamodules.prepared import DataSettings
-from experiments.keys import flatten
-from experiments.schema import RlConfig, StageConfig, XeConfig
-from rewards.registry import RewardSettings
-
-# These say where and how fast a stage runs. The data and the inputs count by their contents instead of their names.
-NO_EFFECT = {
-    "size",
-    "runs_dir",
-    "workers",
-    "save_minutes",
-    "start_from",
-    *(field.name for field in fields(DataSettings)),
-}
-NO_EFFECT_IN_TRAINER = {
-    *("accelerator", "devices", "num_nodes", "strategy", "logger", "profiler", "detect_anomaly"),
-    *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "log_every_n_steps"),
-    "num_sanity_val_steps",
-}
-
-
-def stage_key(config: StageConfig, data_fingerprint: str, input_keys: Mapping[str, str]) -> str:
-    settings = {name: value for name, value in asdict(config).items() if name not in NO_EFFECT}
-    settings["trainer"] = {name: value for name, value in config.trainer.items() if name not in NO_EFFECT_IN_TRAINER}
-    if isinstance(config, XeConfig):
-        settings["decoder"]["use"] = source_digest(config.decoder.use)
-    if isinstance(config, RlConfig):
-        settings["start_decoder"] = config.start_decoder and source_digest(config.start_decoder)
-        settings["baseline"] = source_digest(config.baseline)
-        settings["rewards"] = {
-            name: asdict(reward) | {"use": source_digest(use), "network": None, "clip_weights": _clip_weights(reward)}
-            for name, use, reward in config.reward_terms()
-        }
-    # Unset values are left out, so a setting that is added later and is off by default keeps old stages valid.
-    chosen = {key: value for key, value in flatten(settings) if value is not None}
-    return value_digest([chosen, data_fingerprint, input_keys])[:12]
-
-
-def _clip_weights(reward: RewardSettings) -> str | None:
-    file = reward.clip().file if reward.clip_weights else None
-    return file_digest(file) if file else reward.clip_weights
 
 
 def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:
@@ -77,7 +35,7 @@ class StageFolder:
     path: Path
 
     @classmethod
-    def find(cls, runs_dir: Path, name: str, key: str) -> "StageFolder":
+    def find(cls, runs_dir: Path, name: str, key: str) -> StageFolder:
         """Two recipes that come to the same stage share the folder of the one that ran first."""
         return cls(
             min((path for path in runs_dir.glob(f"*-{key}") if path.is_dir()), default=runs_dir / f"{name}-{key}")

@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+lazy from pytorch_lightning import Trainer  # `captionrl caption` has no use for Lightning
 
 from captionrl.errors import UserError
 
@@ -30,8 +31,6 @@ USUAL_NAMES = {
 
 @cache
 def trainer_keys() -> list[str]:
-    from pytorch_lightning import Trainer  # `captionrl caption` has no use for Lightning
-
     return sorted(set(inspect.signature(Trainer).parameters) - RESERVED_TRAINER_KEYS)
 
 

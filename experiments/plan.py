@@ -29,9 +29,9 @@ SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "see
 class Stage:
     name: str
     config: StageConfig
-    inputs: dict[str, "Stage | Path"] = field(default_factory=dict)  # a Path is a checkpoint that the user named
+    inputs: dict[str, Stage | Path] = field(default_factory=dict)  # a Path is a checkpoint that the user named
 
-    def lineage(self) -> list["Stage"]:
+    def lineage(self) -> list[Stage]:
         """The stages that train this one's captioner, ending with itself."""
         start = self.inputs.get(POLICY)
         return [*start.lineage(), self] if isinstance(start, Stage) else [self]

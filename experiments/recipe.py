@@ -28,7 +28,7 @@ class Recipe:
         return self.variant or self.path.stem
 
     @classmethod
-    def find(cls, reference: str, beside: Path | None = None) -> "Recipe":
+    def find(cls, reference: str, beside: Path | None = None) -> Recipe:
         """A built-in name, or a YAML file; a recipe may name one that lies `beside` it."""
         if reference in BUILT_IN:
             return cls(BUILT_IN[reference])

@@ -15,10 +15,11 @@ from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import SPLITS
 from experiments.build import Builder, levels_needed
 from experiments.fitting import fit
-from experiments.folders import StageFolder, stage_key, stage_lock
+from experiments.folders import StageFolder, stage_lock
 from experiments.launch import hardware, launch, make_trainer
 from experiments.plan import Stage, plan
 from experiments.schema import RlConfig
+from experiments.stage_keys import stage_key
 from rewards.registry import find_reward
 
 

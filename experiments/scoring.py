@@ -15,6 +15,7 @@ from datamodules.annotations.entries import SPLIT_WORDS, count, first_few
 from datamodules.records import ImageRecord
 from experiments.predictions import captions_by_id
 from experiments.tables import csv_bytes
+lazy from experiments.clip_scores import ClipJudge, find_image_files  # text alone does not wait for these imports
 
 
 @dataclass
@@ -87,8 +88,6 @@ def _scorer(records: list[ImageRecord], metrics: list[str], source: Path) -> Cal
     """Scores captions by image id. CLIP is loaded and the images are found once, however many files are scored."""
     references, judge = [record.captions for record in records], None
     if with_images := [metric for metric in metrics if metric in IMAGE_METRICS]:
-        from experiments.clip_scores import ClipJudge, find_image_files  # text alone does not wait for these imports
-
         judge, find_files = ClipJudge(with_images), cache(partial(find_image_files, source, records))
 
     def score(by_id: dict[int | str, str]) -> Scores:

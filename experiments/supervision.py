@@ -13,14 +13,14 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
+
+lazy import torch.distributed as dist
+lazy from lightning_fabric import Fabric
 
 from captionrl import termination
 from captionrl.errors import UserError
 from captionrl.progress import notice
-
-if TYPE_CHECKING:
-    from lightning_fabric import Fabric
 
 LAUNCHER_PID = "CAPTIONRL_LAUNCHER_PID"
 SECONDS_TO_WAIT_FOR_RANKS = 3
@@ -28,7 +28,7 @@ SHOW_CURSOR = "\x1b[?25h"
 
 
 class Supervisor:
-    current: "Supervisor | None" = None
+    current: Supervisor | None = None
 
     def __init__(self) -> None:
         self.launcher = int(os.environ.pop(LAUNCHER_PID, 0))
@@ -38,9 +38,7 @@ class Supervisor:
         if self.launcher:
             self.watcher.start()
 
-    def launch(self, fabric: "Fabric") -> None:
-        import torch.distributed as dist
-
+    def launch(self, fabric: Fabric) -> None:
         os.environ[LAUNCHER_PID] = str(os.getpid())  # only the ranks that start now inherit it
         try:
             fabric.launch()
@@ -56,8 +54,6 @@ class Supervisor:
 
     def succeed(self) -> None:
         if self.store is not None:
-            import torch.distributed as dist
-
             self.fabric.barrier()  # rank 0 may yet fail to write a result
             self.finished.set()
             self.watcher.join()

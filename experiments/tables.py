@@ -6,11 +6,10 @@ import shlex
 import shutil
 import sys
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from experiments.runner import Outcome
-    from experiments.scoring import FileScores
+lazy from experiments.build import own_decoder  # `captionrl score` has no use for Lightning
+lazy from experiments.runner import Outcome
+lazy from experiments.scoring import FileScores
 
 TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-endings")
 EXAMPLES_SHOWN = 4
@@ -41,7 +40,7 @@ def score_table(scores: Mapping[str, float]) -> str:
     return table([(name, f"{value:.4f}") for name, value in scores.items()])
 
 
-def comparison_table(scores: "FileScores") -> str:
+def comparison_table(scores: FileScores) -> str:
     rows = [["", "first", "second", "difference", "95% interval", "p"]]
     for name, value in scores.corpus.items():
         row = [name, f"{value:.4f}", f"{scores.against[name]:.4f}" if name in scores.against else "", "", "", ""]
@@ -51,7 +50,7 @@ def comparison_table(scores: "FileScores") -> str:
     return table(rows)
 
 
-def training_summary(recipe: str, outcomes: Sequence["Outcome"]) -> str:
+def training_summary(recipe: str, outcomes: Sequence[Outcome]) -> str:
     captioners = [outcome for outcome in outcomes if "CIDEr" in outcome.result["val"]]
     parts = []
     if captioners:
@@ -68,10 +67,8 @@ def training_summary(recipe: str, outcomes: Sequence["Outcome"]) -> str:
     return "\n\n".join([*parts, _next_steps(recipe, last)])
 
 
-def _next_steps(recipe: str, last: "Outcome") -> str:
+def _next_steps(recipe: str, last: Outcome) -> str:
     """Commands that work as printed."""
-    from experiments.build import own_decoder  # `captionrl score` has no use for Lightning
-
     # make runs the command by its path, in an environment that is not active.
     by_path = sys.argv[0].endswith("captionrl") and not shutil.which("captionrl")
     program, folder = shlex.quote(sys.argv[0] if by_path else "captionrl"), shlex.quote(str(last.folder.path))

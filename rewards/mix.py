@@ -38,7 +38,7 @@ class RewardMix:
             if isinstance(term.reward, nn.Module):
                 term.reward.to(device)
 
-    def without(self, name: str | None) -> "RewardMix":
+    def without(self, name: str | None) -> RewardMix:
         return RewardMix({other: term for other, term in self.terms.items() if other != name})
 
     def score(self, rollout: Rollout) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ class DecodeSettings:
             if getattr(self, name) != getattr(DecodeSettings, name):
                 raise UserError(f"{name} has no effect without {needed}.")
 
-    def changed(self, changes: Mapping[str, Any]) -> "DecodeSettings":
+    def changed(self, changes: Mapping[str, Any]) -> DecodeSettings:
         """With a user's changes. Switching a method off takes the settings that belong to it along."""
         known = [setting.name for setting in fields(self)]
         for name in changes.keys() - known:

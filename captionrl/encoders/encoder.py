@@ -18,6 +18,7 @@ from captionrl.errors import UserError
 from captionrl.features import FINE, GRID, POOLED
 from captionrl.files import file_digest
 from captionrl.images import load_image
+lazy from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
 
 PATCHES = "patches"  # built in, with no weights
 READY = "ready"  # the data came as features, so no encoder is known
@@ -40,18 +41,18 @@ class EncoderSpec:
     std: Sequence[float] | None = None
     interpolation: str | None = None
 
-    def portable(self) -> "EncoderSpec":
+    def portable(self) -> EncoderSpec:
         """With a file of weights known by its contents, wherever it lies."""
         return replace(self, weights=self.weights_digest or self.weights)
 
-    def fits(self, asked: "EncoderSpec") -> bool:
+    def fits(self, asked: EncoderSpec) -> bool:
         """Whether this is what `asked` comes to once the backbone has filled it in."""
         if self.name == asked.name == READY:
             return True
         same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))
         return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
 
-    def with_weights(self, weights: str | None) -> "EncoderSpec":
+    def with_weights(self, weights: str | None) -> EncoderSpec:
         if weights and weights.startswith(HUB) and not re.fullmatch(f"{HUB}[^/]+/[^/]+/.+", weights):
             raise UserError(f"Name a file on the hub as {HUB}OWNER/REPOSITORY/FILE, not {weights}.")
         if weights is None or weights == RANDOM_WEIGHTS or weights.startswith(HUB):
@@ -70,8 +71,6 @@ class Encoder(nn.Module):
             self.backbone: nn.Module = PatchStatistics()
             size, own = 64, {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "interpolation": "bilinear"}
         else:
-            from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
-
             self.backbone = backbone = TimmBackbone(spec.name, spec.weights, spec.image_size)
             size, own = backbone.image_size, backbone.data_config
         self.size = spec.image_size or size

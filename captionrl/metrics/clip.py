@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+lazy import open_clip
 
 from captionrl.errors import UserError, unknown
 from captionrl.images import load_image
@@ -49,11 +50,9 @@ class ClipSpec:
     weights: str  # one of its tags for that architecture, or a file
 
     @classmethod
-    def named(cls, model: str | None = None, weights: str | None = None) -> "ClipSpec":
+    def named(cls, model: str | None = None, weights: str | None = None) -> ClipSpec:
         """The paper's CLIP by default. The names are checked, and nothing is loaded."""
         require_open_clip()
-        import open_clip
-
         model, weights = model or PAPER_MODEL, weights or PAPER_WEIGHTS
         if model not in open_clip.list_models():
             raise unknown("clip_model", model, open_clip.list_models())
@@ -73,8 +72,6 @@ class Clip:
     """A frozen CLIP that gives unit vectors, in full precision. Not a Module, so nothing can train or save it."""
 
     def __init__(self, spec: ClipSpec) -> None:
-        import open_clip
-
         # OpenAI's weights need QuickGELU, and open_clip only warns when the architecture's name lacks it.
         quick_gelu = open_clip.get_pretrained_cfg(spec.model, spec.weights).get("quick_gelu", False)
         try:

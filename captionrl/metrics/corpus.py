@@ -74,11 +74,11 @@ class Corpus:
         return ids.per_image(lambda batch: rouge_l(*batch[:3], dtype=torch.float64))
 
     @cached_property
-    def _tokens(self) -> "_Ids":
+    def _tokens(self) -> _Ids:
         return _Ids(self.predictions + self.references, self.reference_counts)
 
     @cached_property
-    def _words(self) -> "_Ids":
+    def _words(self) -> _Ids:
         """The official BLEU and CIDEr also split at the no-break space inside a token such as "2 1/2"."""
         if not any(NO_BREAK_SPACE in token for token in self._tokens.vocabulary):
             return self._tokens

@@ -21,6 +21,8 @@ from importlib.resources import files
 from pathlib import Path
 from zipfile import BadZipFile
 
+lazy from pycocoevalcap.spice import get_stanford_models
+
 # Java counts as stuck after this many seconds to start, plus this many for each image.
 METEOR_SECONDS = (60.0, 0.1)
 SPICE_SECONDS = (600.0, 2.0)
@@ -88,8 +90,6 @@ def _find_java(advice: str) -> str:
 
 
 def _download_corenlp() -> None:
-    from pycocoevalcap.spice import get_stanford_models
-
     usual_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_SILENCE_SECONDS)
     try:
@@ -102,7 +102,7 @@ def _download_corenlp() -> None:
 
 
 @contextmanager
-def _java(arguments: list[str], seconds: float, advice: str) -> Iterator["subprocess.Popen[str]"]:
+def _java(arguments: list[str], seconds: float, advice: str) -> Iterator[subprocess.Popen[str]]:
     """A Java process that is ended after `seconds`. A missing or malformed answer becomes `Unavailable`."""
     command = [_find_java(advice), *_NEUTRAL_LOCALE, *arguments]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -130,7 +130,7 @@ def _java(arguments: list[str], seconds: float, advice: str) -> Iterator["subpro
                 process.communicate()
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
+def _end(process: subprocess.Popen[str]) -> None:
     """End the whole group where there are groups: `java` may be a script whose child holds the pipes open."""
     if hasattr(os, "killpg"):
         with suppress(ProcessLookupError, PermissionError):

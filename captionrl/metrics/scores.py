@@ -28,7 +28,7 @@ class Scores:
     # Corpus BLEU is no mean of per-image values, so resampling images needs each image's counts.
     bleu_counts: Tensor | None = field(default=None, repr=False, compare=False)
 
-    def add(self, other: "Scores") -> None:
+    def add(self, other: Scores) -> None:
         """Take in other metrics of the same captions."""
         self.corpus |= other.corpus
         self.per_image |= other.per_image

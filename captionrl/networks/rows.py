@@ -19,17 +19,17 @@ class Rows:
     per_image: int
 
     @classmethod
-    def at(cls, slot: Tensor, per_image: int) -> "Rows":
+    def at(cls, slot: Tensor, per_image: int) -> Rows:
         return cls(slot, slot // per_image, per_image)
 
     @classmethod
-    def every(cls, images: int, per_image: int, device: torch.device) -> "Rows":
+    def every(cls, images: int, per_image: int, device: torch.device) -> Rows:
         return cls.at(torch.arange(images * per_image, device=device), per_image)
 
     def __len__(self) -> int:
         return len(self.slot)
 
-    def __getitem__(self, index: Tensor | slice) -> "Rows":
+    def __getitem__(self, index: Tensor | slice) -> Rows:
         return Rows(self.slot[index], self.image[index], self.per_image)
 
     def of(self, per_image: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ def _listed(cell: str) -> list[str]:
         for parse in (json.loads, ast.literal_eval):
             try:
                 value = parse(text)
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
                 continue
             if isinstance(value, list) and all(isinstance(item, str) for item in value):
                 return value

@@ -16,7 +16,7 @@ class Training(NamedTuple):
     keys: set[str]  # of its last stage, one for each seed
     starts: set[str]  # the models that its seeds start from, where their steps are unknown
 
-    def starts_like(self, other: "Training") -> bool:
+    def starts_like(self, other: Training) -> bool:
         return self.starts == other.starts or bool(self.starts & other.starts)  # one of them may lack a seed
 
 

@@ -11,9 +11,10 @@ from experiments.ablation.cautions import ONE_SEED, Training, cautions
 from experiments.ablation.rows import check_trainers, plan_rows
 from experiments.ablation.steps import count_steps, set_steps
 from experiments.ablation.study import Study
-from experiments.folders import StageFolder, stage_key
+from experiments.folders import StageFolder
 from experiments.plan import POLICY, Stage
 from experiments.runner import DataSets, keys_of_inputs
+from experiments.stage_keys import stage_key
 
 
 @dataclass(eq=False)
@@ -22,7 +23,7 @@ class Task:
 
     stage: Stage
     key: str
-    inputs: list["Task"]
+    inputs: list[Task]
     steps: int
     data: str  # its fingerprint
     split: str | None = None  # a row's last stage also captions this split

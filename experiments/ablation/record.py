@@ -36,7 +36,7 @@ class StudyRecord:
     rows: list[RowRecord]
 
     @classmethod
-    def of(cls, design: Design, failures: Mapping[Task, str]) -> "StudyRecord":
+    def of(cls, design: Design, failures: Mapping[Task, str]) -> StudyRecord:
         study, rows = design.study, []
         for name, tasks in design.runs.items():
             runs = [RunRecord(seed, task.key, failures.get(task)) for seed, task in tasks.items()]
@@ -47,7 +47,7 @@ class StudyRecord:
         write_json(folder / RECORD_FILE, {"format": FORMAT_VERSIONS["study"], **asdict(self)})
 
     @classmethod
-    def load(cls, folder: Path) -> "StudyRecord":
+    def load(cls, folder: Path) -> StudyRecord:
         path = folder / RECORD_FILE
         try:
             stored = dict(json.loads(path.read_bytes()))

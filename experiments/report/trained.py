@@ -54,13 +54,13 @@ class Trained:
         return self.folder.read_curves()
 
     @cached_property
-    def inputs(self) -> dict[str, "Trained | str"]:
+    def inputs(self) -> dict[str, Trained | str]:
         """Those that lie beside it. Of the others, only the key or the checkpoint's digest is known."""
         runs_dir, keys = self.folder.path.resolve().parent, self.origin.get("inputs", {})
         folders = {role: StageFolder.find(runs_dir, "", key) for role, key in keys.items()}
         return {role: Trained(found, Places()) if found.result() else keys[role] for role, found in folders.items()}
 
-    def lineage(self) -> list["Trained"]:
+    def lineage(self) -> list[Trained]:
         start = self.inputs.get(POLICY)
         return [*start.lineage(), self] if isinstance(start, Trained) else [self]
 

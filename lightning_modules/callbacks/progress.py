@@ -12,7 +12,7 @@ from captionrl.progress import track
 class StageProgress(pl.Callback):
     def __init__(self, name: str) -> None:
         self.name, self.shown_step = name, 0
-        self.steps: Generator[int, None, None] | None = None
+        self.steps: Generator[int] | None = None
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         left = trainer.estimated_stepping_batches - trainer.global_step

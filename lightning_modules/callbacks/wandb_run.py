@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+lazy import wandb
 
 from captionrl.images import load_image
 from captionrl.progress import notice
@@ -50,8 +51,6 @@ class WandbRun(pl.Callback):
     def open(self, run_id: str, name: str, group: str, config: dict[str, Any]) -> None:
         identity = {"id": run_id, "name": name, "group": group, "job_type": name, "config": config}
         with self._guarded(), no_prompts():
-            import wandb
-
             try:
                 self._start(wandb_mode(), identity)
             except wandb.Error as error:
@@ -59,8 +58,6 @@ class WandbRun(pl.Callback):
                 self._start("offline", identity)
 
     def _start(self, mode: Any, identity: dict[str, Any]) -> None:
-        import wandb
-
         offline = mode in ("offline", "dryrun")
         # An offline run cannot be appended to. The new one gets every row, and takes the place of the old.
         for earlier in self.folder.glob("wandb/offline-run-*"):
@@ -112,8 +109,6 @@ class WandbRun(pl.Callback):
     def _log_table(self, examples: list[dict[str, Any]]) -> None:
         if not (self.run and examples):
             return
-        import wandb
-
         with self._guarded():
             table = wandb.Table(["id", "image", "caption", "references"])
             for example in examples:

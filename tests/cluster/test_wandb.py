@@ -11,6 +11,9 @@ from unittest.mock import Mock
 
 import pytest
 from PIL import Image
+lazy import wandb
+lazy from wandb.proto.wandb_internal_pb2 import Record
+lazy from wandb_workspaces.workspaces import Workspace
 
 from experiments.dashboard import SECTIONS
 from tests.cluster.harness import Command, Trip, rows
@@ -26,8 +29,6 @@ def default_mode(tmp_path):
 
 def records(path):
     """An offline run is a LevelDB log: blocks of chunks, each with a checksum, a length and a kind."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
     data, at, pending = path.read_bytes(), 7, b""
     while at + 7 <= len(data):
         if -at % BLOCK in range(1, 7):
@@ -99,8 +100,6 @@ def test_logger_false_switches_it_off(train, default_mode):
 
 
 def pretend_to_be_wandb(path, has_key, _):
-    import wandb
-
     def init(mode, resume, **__):
         assert not sys.stdin.isatty()  # or it would ask for a key
         if mode == "online" and not has_key:
@@ -127,8 +126,6 @@ def test_online_sends_only_new_rows_and_without_a_key_stays_offline(train, tmp_p
 
 
 def keep_the_workspace(path, _):
-    from wandb_workspaces.workspaces import Workspace
-
     def save(workspace):
         path.write_text(workspace._to_model().model_dump_json())
         return Mock(url=f"{workspace.entity}/{workspace.project}")

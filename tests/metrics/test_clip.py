@@ -26,9 +26,9 @@ from datamodules.records import ImageFiles
 from datamodules.scenes import write_scenes
 from datamodules.sources import load_dataset
 from experiments import clip_scores
-from experiments.folders import stage_key
 from experiments.plan import plan
 from experiments.runner import train
+from experiments.stage_keys import stage_key
 from rewards.registry import RewardSettings, find_reward
 from rewards.rollout import Rollout
 from tests import parts
@@ -77,7 +77,7 @@ def plain(tiny_clip):
         textual = max(0, *(float(torch.cosine_similarity(text(caption), text(other))) for other in references))
         return visual, 2 / (1 / visual + 1 / textual) if visual and textual else 0
 
-    return lambda *columns: torch.tensor(list(map(scores, *columns))).T
+    return lambda *columns: torch.tensor(list(map(scores, *columns, strict=True))).T
 
 
 @pytest.fixture
