@@ -13,7 +13,16 @@ from captionrl.networks.base import Shapes
 from captionrl.progress import notice
 from datamodules.batch import Batch
 from datamodules.extraction import Share, extract
-from datamodules.loading import START, BatchReader, Draw, Place, TrainingDraws, ordered_draws, outlast_sigterm
+from datamodules.loading import (
+    START,
+    BatchReader,
+    Draw,
+    Place,
+    TrainingDraws,
+    ordered_draws,
+    outlast_sigterm,
+    worker_start_method,
+)
 from datamodules.prepared import PreparedData
 
 EVALUATION_BATCH_SIZE = 64  # fixed, so that scores do not depend on a recipe's batch size
@@ -101,6 +110,7 @@ class CaptionDataModule(pl.LightningDataModule):
             batch_size=None,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
+            multiprocessing_context=worker_start_method() if self.workers else None,
             worker_init_fn=outlast_sigterm,
             generator=torch.Generator(),  # its own, or starting a loader would move the training's random numbers
         )

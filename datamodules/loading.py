@@ -1,5 +1,6 @@
 """Which images make up each batch, and reading them."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -89,6 +90,12 @@ def ordered_draws(images: Sequence[int], batch_size: int, share: Share) -> list[
     batches = [list(images[i : i + batch_size]) for i in range(0, len(images), batch_size)]
     turns = range(share.rank, len(batches) + -len(batches) % share.ranks, share.ranks)
     return [Draw(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]
+
+
+def worker_start_method() -> str:
+    """Never Python's default, the fork server: a job's SIGTERM ends the server, and a killed rank's workers live on."""
+    asked_to_spawn = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not asked_to_spawn else "spawn"
 
 
 def outlast_sigterm(_: int) -> None:

@@ -7,16 +7,16 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
+import captionrl
 from captionrl import termination
 from captionrl.errors import UserError
 from experiments.ablation.slots import Slot
@@ -30,9 +30,23 @@ def start_server() -> Any:
     if sys.platform == "win32":
         return multiprocessing.get_context("spawn")
     forkserver.set_forkserver_preload(PRELOAD)
-    with patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or it would import a user's own rewards.py
+    with _own_packages_first():
         forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")
+
+
+@contextmanager
+def _own_packages_first() -> Iterator[None]:
+    """The server searches the working folder and then our `sys.path`. A user's `experiments/` may lie in either."""
+    search_path, environment = sys.path.copy(), os.environ.copy()
+    sys.path.insert(0, str(Path(captionrl.__file__).parents[1]))
+    os.environ["PYTHONSAFEPATH"] = "1"
+    try:
+        yield
+    finally:
+        sys.path[:] = search_path
+        del os.environ["PYTHONSAFEPATH"]
+        os.environ.update(environment)
 
 
 class Job:
@@ -90,7 +104,6 @@ def _settle(slot: Slot, log: Path | None, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment | ({"CUDA_VISIBLE_DEVICES": slot.gpu} if slot.gpu else {}))
     torch.set_num_threads(slot.threads)
-    multiprocessing.set_start_method(None, force=True)  # loader workers start as they do under `train`
     if log:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:

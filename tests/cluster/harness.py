@@ -98,7 +98,7 @@ def _main(arguments, env, prepare, rank, logs):
     os.environ.update({name: value for name, value in env.items() if value is not None})
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method(None, force=True)  # as in a new interpreter
     torch.set_num_threads(1)
     for step in prepare:
         step(rank)
