@@ -9,7 +9,7 @@ import torch
 from captionrl.decoding import DecodeSettings
 from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
-from captionrl.files import atomic_write
+from captionrl.files import atomic_write, is_whole_zip
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.decoders import DECODERS, DecoderSettings, find_decoder
@@ -17,6 +17,7 @@ from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
+from captionrl.seen_images import SeenImages
 from captionrl.text.vocabulary import Vocabulary
 
 MODEL_FILE = "model.ckpt"  # in a stage's folder
@@ -35,6 +36,7 @@ class Checkpoint:
     encoder: EncoderSpec
     decode: DecodeSettings | None = None
     config: dict[str, Any] = field(default_factory=dict)  # the resolved settings of the stage that trained it
+    seen: SeenImages | None = None  # the first release did not record them
 
     def to_dict(self) -> dict[str, Any]:
         networks = {
@@ -48,6 +50,7 @@ class Checkpoint:
             "encoder": asdict(self.encoder),
             "decode": self.decode and asdict(self.decode),
             "config": self.config,
+            "images": self.seen and self.seen.to_tensors(),
         }
 
     def save(self, path: Path) -> None:
@@ -58,16 +61,12 @@ class Checkpoint:
     def load(cls, run: Path, decoder: str | None = None, key: str = "decoder") -> Checkpoint:
         """From a checkpoint or a stage's folder. A decoder of your own needs its `file.py:Class`, given as `key`."""
         path = checkpoint_path(run)
-        try:
-            stored = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged zip or pickle raises almost anything
-            raise UserError(f"{path} is damaged or is not a captionrl checkpoint. Give a stage's folder.") from error
-        check_format("checkpoint", stored.get("format") if isinstance(stored, dict) else None, path)
+        stored = read_checkpoint(path)
         try:
             networks = {name: _build(name, entry, decoder, key) for name, entry in stored["networks"].items()}
             decode = stored["decode"] and DecodeSettings(**stored["decode"])
             vocabulary, encoder = Vocabulary(**stored["vocabulary"]), EncoderSpec(**stored["encoder"])
-            return cls(networks, vocabulary, encoder, decode, stored["config"])
+            return cls(networks, vocabulary, encoder, decode, stored["config"], _seen(stored))
         except (KeyError, TypeError, RuntimeError) as error:
             reason = " ".join(str(error).split())[:200]
             raise UserError(f"{path} does not fit the networks that it names: {reason}") from error
@@ -76,6 +75,27 @@ class Checkpoint:
         if name not in self.networks:
             raise UserError(f"{run} holds no {name}, only: {', '.join(self.networks)}. Give a stage that trains one.")
         return self.networks[name]
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    error = UserError(f"{path} is damaged or is not a captionrl checkpoint. Give a finished stage's folder.")
+    if not is_whole_zip(path):
+        raise error
+    try:
+        stored: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as cause:  # a foreign pickle raises almost anything
+        raise error from cause
+    check_format("checkpoint", stored.get("format") if isinstance(stored, dict) else None, path)
+    return stored
+
+
+def read_seen_images(run: Path) -> SeenImages | None:
+    """Without building the networks, which may need a user's file."""
+    return _seen(read_checkpoint(checkpoint_path(run)))
+
+
+def _seen(stored: dict[str, Any]) -> SeenImages | None:
+    return SeenImages.from_tensors(stored["images"]) if stored.get("images") else None
 
 
 def checkpoint_path(run: Path) -> Path:

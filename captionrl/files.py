@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import uuid
+import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -59,6 +61,21 @@ def remove_partial_files(folder: Path) -> None:
 def write_json(path: Path, value: Any) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
+
+
+def is_whole_zip(path: Path) -> bool:
+    """`torch.load` does not check its archive's CRCs. An unchanged file is read only once."""
+    status = path.stat()
+    return _is_whole_zip(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@cache
+def _is_whole_zip(path: Path, _stamp: object) -> bool:
+    with path.open("rb") as file:
+        try:
+            return zipfile.ZipFile(file).testzip() is None
+        except Exception:  # a damaged archive raises almost anything
+            return False
 
 
 def file_digest(path: Path) -> str:

@@ -1,5 +1,6 @@
 """A data set that has been read and tokenised, and whose images have their place in a feature store."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -7,13 +8,15 @@ from pathlib import Path
 
 from captionrl.encoders import PATCHES, READY, EncoderSpec
 from captionrl.files import value_digest
+from captionrl.seen_images import SeenImages
 from captionrl.settings import require_range
+from datamodules.annotations.entries import count, first_few
 from datamodules.corpus import Corpus
-from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES
 from datamodules.records import ImageFiles
 from datamodules.scenes import SCENES, write_scenes
 from datamodules.sources import DEFAULT_CACHE_DIR, DEFAULT_SCENE_COUNT, existing_path, load_dataset
+from datamodules.splits import drawn_from, lacking_splits
 from datamodules.store import FeatureStore
 
 
@@ -45,8 +48,8 @@ class PreparedData:
         spec = settings.encoder_spec()
         source = str(write_scenes(self.cache_dir, settings.scene_count)) if settings.data == SCENES else settings.data
         dataset = load_dataset(source, self.cache_dir, Path(settings.features) if settings.features else None, scored)
-        self.images, self.notices = dataset.images, dataset.notices
-        self.digests = content_digests([image.path for image in self.images], self.cache_dir)
+        self.dataset = dataset
+        self.images, self.digests, self.notices = dataset.images, dataset.digests, dataset.notices
         if dataset.ready_features:
             # One file may hold many images. Each set of files has its own store, since widths differ between them.
             spec = EncoderSpec(READY, weights_digest=value_digest(sorted(set(self.digests))))
@@ -79,6 +82,42 @@ class PreparedData:
         """Changes with anything about the data that could change a result, and not with where the files lie."""
         text = [self.corpus.digest, asdict(self.corpus.vocabulary)]
         return value_digest([text, asdict(self.spec.portable()), self.digests, [image.id for image in self.images]])
+
+    @property
+    def seen(self) -> SeenImages:
+        """What a model that trains on this data has seen."""
+        return SeenImages.of(self.dataset.contents, [image.split for image in self.images])
+
+    def as_split_for(self, seen: SeenImages) -> PreparedData:
+        """The data with a trained model's own splits, however its files have been moved or renamed since."""
+        dataset, splits = self.dataset, [image.split for image in self.images]
+        if "train" in splits:  # a test set that is scored whole has no drawn splits
+            drawn = ("train", *lacking_splits(dataset.given_splits))
+            for image in drawn_from(dataset.given_splits):
+                known = [split for split in seen.splits_of(dataset.contents[image]) if split in drawn]
+                splits[image] = known[0] if known else splits[image]
+        trained = [i for i, split in enumerate(splits) if seen.trained_instead(dataset.contents[i], split)]
+        for image in trained:
+            splits[image] = "train"
+        if splits == [image.split for image in self.images]:
+            return self
+        data = copy.copy(self)
+        data.corpus = self.corpus
+        data.images = [replace(image, split=split) for image, split in zip(self.images, splits, strict=True)]
+        data.notices = [line for line in self.notices if not line.startswith("The data has no")]
+        if trained:
+            names = first_few([dataset.names[image] for image in trained])
+            data.notices.append(f"Left out {count(len(trained), 'held-out image')} that the model trained on: {names}.")
+        else:
+            data.notices.append("The images keep the splits that they had when the model was trained.")
+        return data
+
+    def split_digest(self, name: str) -> str:
+        """Changes when one of the split's images does."""
+        return value_digest([[self.images[i].id, self.digests[i]] for i in self.split(name)])
+
+    def input_files(self) -> list[Path]:
+        return [*self.dataset.annotation_files, *(image.path for image in self.images)]
 
     def split(self, name: str) -> Sequence[int]:
         return [i for i, image in enumerate(self.images) if image.split == name]

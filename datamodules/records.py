@@ -39,5 +39,10 @@ def require_images(files: ImageFiles | None) -> ImageFiles:
 @dataclass(slots=True)
 class Dataset:
     images: list[ImageRecord]  # in the order of the annotations; every split has at least one
+    digests: list[str]  # of each image's file
+    contents: list[str]  # equal for copies of one photo, whatever their names
+    names: list[str]  # as the annotations have them
+    given_splits: list[str]  # as the data has them; empty where it gives none
+    annotation_files: list[Path]
     notices: list[str] = field(default_factory=list)  # one line each, for the user
     ready_features: bool = False

@@ -1,14 +1,17 @@
 """From the `data` setting to images with captions, files and splits."""
 
 import functools
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from captionrl.errors import UserError
+from captionrl.files import value_digest
 from datamodules.annotations import collection_paused, read_annotations
 from datamodules.annotations.entries import Annotations, Entry, count, first_few
 from datamodules.annotations.given_splits import split_by_folder
+from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES, fetch_dataset
 from datamodules.locating import locate_features, locate_images, search_roots
 from datamodules.records import ALL, Dataset, ImageRecord
@@ -16,6 +19,7 @@ from datamodules.splits import complete_splits
 
 DEFAULT_CACHE_DIR = "~/.cache/captionrl"
 DEFAULT_SCENE_COUNT = 1000
+_EMPTY_FILE = hashlib.sha256().hexdigest()[:32]
 MAX_MISSING_SHARE = 0.1  # of the training images; more is a wrong folder or half an unpacking, not a few dead links
 
 
@@ -50,10 +54,23 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None, score
         if whole:
             for entry in survey.entries:
                 entry.split = "test"
-        notices = survey.notices + judge_missing(survey) + ([] if whole else complete_splits(survey.found()))
-        pairs = zip(survey.entries, survey.paths, strict=True)
-        images = [ImageRecord(entry.id, _path(file), entry.captions, entry.split) for entry, file in pairs if file]
-    return Dataset(images, notices, survey.ready_features)
+        notices, entries = survey.notices + judge_missing(survey), survey.found()
+        paths, given = [_path(file) for file in survey.paths if file], [entry.split for entry in entries]
+        digests = content_digests(paths, cache_dir)
+        contents = photo_contents(entries, paths, digests)
+        if not whole:
+            notices += complete_splits(entries, contents)
+        images = [ImageRecord(e.id, path, e.captions, e.split) for e, path in zip(entries, paths, strict=True)]
+    names, files = [entry.name for entry in entries], survey.annotations.files
+    return Dataset(images, digests, contents, names, given, files, notices, survey.ready_features)
+
+
+def photo_contents(entries: list[Entry], paths: list[Path], digests: list[str]) -> list[str]:
+    """A file's digest stands for its photo, unless the file is a table of many images' features or is empty."""
+    return [
+        value_digest([digest, entry.id]) if digest == _EMPTY_FILE or ".tsv" in path.name.lower() else digest
+        for entry, path, digest in zip(entries, paths, digests, strict=True)
+    ]
 
 
 def existing_path(data: str) -> Path:

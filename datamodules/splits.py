@@ -2,53 +2,93 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 from captionrl.errors import UserError
-from datamodules.annotations.entries import Entry, count
+from datamodules.annotations.entries import Entry, count, first_few
 
 HELD_OUT_SHARE = 0.1
 _LABELS = {"val": "validation", "test": "test"}
 
 
-def complete_splits(entries: list[Entry]) -> list[str]:
-    """Takes the missing splits out of the training images, and returns the notices.
-
-    An image's split follows from its name alone, so it stays put when others are added. The exception is data so
-    small that a split would be left short: it borrows the images that are nearest to belonging.
-    """
-    given = {entry.split for entry in entries}
+def complete_splits(entries: list[Entry], contents: Sequence[str]) -> list[str]:
+    """Takes the missing splits out of the training images, and returns the notices. Copies have equal `contents`."""
+    given = [entry.split for entry in entries]
     if "train" not in given and "test" in given:
         raise UserError(
             f"{entries[0].source}: the data has test images but none to train on. "
             "Name the folder that holds every split, or take 'test' out of the file's name."
         )
-    pool = [entry for entry in entries if entry.split == "train"] or entries
-    lacking = [split for split in _LABELS if pool is entries or split not in given]
+    pool, lacking = drawn_from(given), lacking_splits(given)
     if not lacking:
+        return _overlaps(entries, contents)
+    if (photos := len({contents[image] for image in pool})) <= len(lacking):
+        images = count(photos, "image" if photos == len(pool) else "different image")
+        raise UserError(f"{entries[0].source}: {images} cannot fill the training, validation and test splits.")
+
+    notices = _overlaps(entries, contents)
+    splits = draw_splits([entry.name for entry in entries], given, contents)
+    for entry, split in zip(entries, splits, strict=True):
+        entry.split = split
+    held_out = " and ".join(f"{splits.count(split):,} for {_LABELS[split]}" for split in lacking)
+    lack = f"no {' or '.join(_LABELS[split] for split in lacking)} split"
+    if set(given) == {"val"}:
+        lack = "no training split"
+    return [f"The data has {lack}: of {count(len(pool), 'image')}, held out {held_out}.", *notices]
+
+
+def lacking_splits(given: Sequence[str]) -> list[str]:
+    return [split for split in _LABELS if "train" not in given or split not in given]
+
+
+def drawn_from(given: Sequence[str]) -> list[int]:
+    """The images whose split we choose: the training images, or all if the data names none."""
+    if not lacking_splits(given):
         return []
-    most = len(pool) // (len(lacking) + 1)
-    if most == 0:
-        raise UserError(
-            f"{entries[0].source}: {count(len(pool), 'image')} cannot fill the training, validation and test splits."
-        )
+    return [image for image, split in enumerate(given) if split == "train"] or list(range(len(given)))
 
-    ranked = sorted(((_draw(entry), entry) for entry in pool), key=lambda pair: pair[0])
-    for entry in pool:
-        entry.split = "train"
-    held_out = []
+
+def draw_splits(names: Sequence[str], given: Sequence[str], contents: Sequence[object]) -> list[str]:
+    """An image's split follows from its name alone, so it stays put when others are added.
+
+    Copies of one photo follow the first of their names. In data so small that a split would be left short, that split
+    borrows the images that are nearest to belonging.
+    """
+    pool, lacking = drawn_from(given), lacking_splits(given)
+    draws: dict[object, float] = {}
+    for image in sorted(pool, key=names.__getitem__):
+        draws.setdefault(contents[image], _draw(names[image]))
+    ranked = sorted(dict.fromkeys(contents[image] for image in pool), key=draws.__getitem__)
+    chosen = dict.fromkeys(ranked, "train")
     for split in lacking:
-        nearest = ranked if split == "val" else [(1 - draw, entry) for draw, entry in reversed(ranked)]
-        due = sum(draw < HELD_OUT_SHARE for draw, _ in nearest)
-        size = min(max(due, 2), most)  # CIDEr of a single image is always 0
-        for _, entry in nearest[:size]:
-            entry.split = split
-        held_out.append(f"{size:,} for {_LABELS[split]}")
-    lack = "no training split" if given == {"val"} else f"no {' or '.join(_LABELS[split] for split in lacking)} split"
-    return [f"The data has {lack}: of {count(len(pool), 'image')}, held out {' and '.join(held_out)}."]
+        due = sum((draw if split == "val" else 1 - draw) < HELD_OUT_SHARE for draw in draws.values())
+        size = min(max(due, 2), len(ranked) // (len(lacking) + 1))  # CIDEr of a single image is always 0
+        chosen |= dict.fromkeys((ranked if split == "val" else ranked[::-1])[:size], split)
+    splits = list(given)
+    for image in pool:
+        splits[image] = chosen[contents[image]]
+    return splits
 
 
-def _draw(entry: Entry) -> float:
+def _draw(name: str) -> float:
     """A fixed number in [0, 1) for the image. The folders of an absolute path belong to a machine, and do not count."""
-    name = entry.name.rpartition("/")[2] if re.match(r"/|[A-Za-z]:/", entry.name) else entry.name
+    if re.match(r"/|[A-Za-z]:/", name):
+        name = name.rpartition("/")[2]
     digest = hashlib.sha256(b"captionrl split " + name.encode(errors="backslashreplace")).digest()
     return int.from_bytes(digest[:6]) / 2**48
+
+
+def _overlaps(entries: list[Entry], contents: Sequence[str]) -> list[str]:
+    """A published split stays as it is, or its scores would not compare with anyone's."""
+    held = {split: set[str]() for split in ("train", *_LABELS, "")}
+    for entry, content in zip(entries, contents, strict=True):
+        held[entry.split].add(content)
+    notices = []
+    for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
+        pairs = zip(entries, contents, strict=True)
+        if names := [entry.name for entry, content in pairs if entry.split == split and content in held[other]]:
+            notices.append(
+                f"The data's own splits overlap: the {other} split has a copy of "
+                f"{count(len(names), f'{_LABELS[split]} image')}: {first_few(names)}."
+            )
+    return notices

@@ -8,10 +8,11 @@ from typing import Any
 from captionrl.errors import UserError
 from datamodules.annotations import collection_paused
 from datamodules.annotations.entries import Entry
+from datamodules.digests import content_digests
 from datamodules.downloads import ARCHIVES, dataset_folder, missing_archives
 from datamodules.records import SPLITS
 from datamodules.scenes import SCENES, write_scenes
-from datamodules.sources import DEFAULT_SCENE_COUNT, existing_path, judge_missing, survey_data
+from datamodules.sources import DEFAULT_SCENE_COUNT, existing_path, judge_missing, photo_contents, survey_data
 from datamodules.splits import complete_splits
 
 _MISSING_NAMES_SHOWN = 20
@@ -31,8 +32,12 @@ def summarise(data: str, cache_dir: Path, features: Path | None = None) -> dict[
     except UserError as error:
         problems.append(str(error))
     given = _split_sizes(entries)
+    contents = [str(entry.id) for entry in entries]
+    if not problems:
+        paths = [Path(file) for file in survey.paths if file]
+        contents = photo_contents(entries, paths, content_digests(paths, cache_dir))
     try:
-        notices += complete_splits(entries)
+        notices += complete_splits(entries, contents)
     except UserError as error:
         problems.append(str(error))
     missing = survey.missing()

@@ -15,9 +15,11 @@ from captionrl.networks.base import Network
 from captionrl.networks.decoders import DECODERS, find_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import calibrate
+from datamodules.annotations.entries import count, first_few
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import PreparedData
 from datamodules.records import SPLITS
+from experiments.held_out import seen_by
 from experiments.plan import POLICY, Stage
 from experiments.schema import EmbeddingConfig, RlConfig, XeConfig
 from lightning_modules.base import StageModule
@@ -120,13 +122,25 @@ class Builder:
         config = asdict(self.stage.config) | {"data": self.data.source}
         if self.stage.config.features:
             config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
-        return Checkpoint(networks, self.data.corpus.vocabulary, self.data.encoder, decode, config)
+        if not Path(self.stage.config.cache_dir).expanduser().is_absolute():
+            config["working_dir"] = str(Path.cwd())
+        seen = self.data.seen.joined(seen_by(path, self.data) for path in self.inputs.values())
+        return Checkpoint(networks, self.data.corpus.vocabulary, self.data.encoder, decode, config, seen)
 
     def input(self, role: str) -> Checkpoint:
         """An earlier stage's model, which must fit this stage's data."""
         decoder = own_decoder(self.stage) if role == POLICY else None
         key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
         model = Checkpoint.load(self.inputs[role], decoder, key)
+        seen, pairs = (
+            seen_by(self.inputs[role], self.data),
+            zip(self.data.images, self.data.dataset.contents, strict=True),
+        )
+        if leaked := [str(image.id) for image, content in pairs if seen.trained_instead(content, image.split)]:
+            raise UserError(
+                f"{self.inputs[role]} trained on {count(len(leaked), 'image')} that this data holds out: "
+                f"{first_few(leaked)}. Give the images the names and splits that they had then."
+            )
         if model.vocabulary != self.data.corpus.vocabulary:
             had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
             raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")

@@ -9,7 +9,7 @@ lazy import yaml
 from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError
 from captionrl.progress import notice
-from experiments.console import paths_and_keys, show, working
+from experiments.console import is_first_rank, paths_and_keys, show, working
 from experiments.supervision import supervised
 lazy from captionrl.images import find_images
 lazy from captionrl.pictures import draw_explanation
@@ -20,6 +20,7 @@ lazy from experiments import evaluation, runner
 lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
 lazy from experiments.agreement import measure_agreement
 lazy from experiments.dashboard import save_dashboard
+lazy from experiments.folders import kept_start
 lazy from experiments.inference import load_captioner
 lazy from experiments.keys import parse_arguments
 lazy from experiments.plan import plan
@@ -51,12 +52,19 @@ def train(
     """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
     with working():
         outcomes = runner.train(recipe, parse_arguments(keys or ()))
+    for each in outcomes:
+        if kept_start(each.result) and is_first_rank():
+            notice(
+                f"{each.stage.name} kept its starting model, which training did not beat in validation. "
+                "Try a lower optimiser.lr, or more images."
+            )
     stages = [
         {
             "name": each.stage.name,
             "dir": str(each.folder.path.absolute()),
             "reused": each.reused,
             "val": each.result["val"],
+            "kept_start": kept_start(each.result),
         }
         for each in outcomes
     ]

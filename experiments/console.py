@@ -28,9 +28,11 @@ def working() -> Iterator[None]:
         yield
 
 
-def show(result: Any) -> None:
+def is_first_rank() -> bool:
     distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_initialized() and distributed.get_rank() > 0:
-        return
-    if result != "":
+    return not (distributed and distributed.is_initialized() and distributed.get_rank() > 0)
+
+
+def show(result: Any) -> None:
+    if is_first_rank() and result != "":
         print(printable(result) if isinstance(result, str) else json.dumps(result, indent=1), flush=True)

@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.captioner import load_for_decoding
-from captionrl.checkpoint import checkpoint_path
+from captionrl.checkpoint import MODEL_FILE, checkpoint_path
 from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
-from captionrl.files import file_digest, write_json
+from captionrl.files import file_digest, refuse_to_overwrite, write_json
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.scores import IMAGE_METRICS, parse_metrics, text_metrics
 from captionrl.progress import notice
+from captionrl.seen_images import SeenImages
 from captionrl.settings import require_range
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import ALL, SPLITS
+from datamodules.sources import DEFAULT_CACHE_DIR
 from experiments.clip_scores import ClipJudge
-from experiments.folders import captions_path
+from experiments.folders import StageFolder, captions_path
+from experiments.held_out import held_out_data
 from experiments.inference import ModelKeys
 from experiments.keys import apply
 from experiments.launch import FULL_PRECISION, launch, make_trainer
@@ -65,6 +68,13 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     if not model.encoder.fits(data.spec):
         wanted = "ready features" if model.encoder.name == READY else "images"
         raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
+    runs, path = [run, *keys.other_runs()], Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
+    refuse_to_overwrite(path, [*data.input_files(), *(file for each in runs for file in _files_of(each))], "output=")
+    if keys.split == ALL:
+        notices = data.notices + _trained_on(data, model.seen)
+    else:
+        data = held_out_data(data, split, *runs)
+        notices = data.notices
     networks = model.networks.values()
     levels = [level for network in networks for level in network.levels]
     datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=split)
@@ -81,12 +91,14 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
         judge = ClipJudge(with_images, fabric.device, datamodule.share, keys.clip_model, keys.clip_weights)
         module.report.add(judge.score(captions, references, lambda: files))
     if fabric.is_global_zero:
-        for line in [*data.notices, *module.report.notes]:
+        for line in [*notices, *module.report.notes]:
             notice(line)
         results = [{"image_id": image.image_id, "caption": image.caption} for image in module.captioned.values()]
-        path = Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
         try:
             write_json(path, results)
+            folder = StageFolder(checkpoint_path(run).parent)
+            if path.resolve() == folder.captions(split).resolve() and _decodes_as_trained(run, keys):
+                folder.stamp_captions(split, data.split_digest(split))
             notice(f"The captions are in {path}")
         except OSError as error:
             if keys.output:
@@ -103,15 +115,48 @@ def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Pat
         settings["features"] = None
     elif (data := Path(settings["data"])).is_absolute() and not data.exists():
         raise UserError(f"{run} was trained on {data}, which is not there. Say where it is with data=PATH.")
-    if not Path(settings["cache_dir"]).expanduser().is_dir():  # the run came from another machine
-        del settings["cache_dir"]
+    if not given.get("cache_dir"):
+        settings["cache_dir"] = _cache_dir(trained, run)
     return DataSettings(**settings | {name: given[name] for name in names if given.get(name)})
 
 
-def _results_path(run: Path, keys: EvaluateKeys) -> Path:
-    changes = keys.decoding() | {name: value for name in ("data", "features", "seed") if (value := getattr(keys, name))}
+def _cache_dir(trained: Mapping[str, Any], run: Path) -> str:
+    """Where training had it. A deleted cache is filled again in its place, which the user chose for its room."""
+    written = Path(trained["cache_dir"]).expanduser()
+    then = Path(trained.get("working_dir", ".")) / written
+    for folder in (then, written):  # a relative one may have moved with its project
+        if folder.is_dir():
+            return str(folder)
+    if then.is_absolute() and then.parent.is_dir():
+        return str(then)
+    if trained["cache_dir"] != DEFAULT_CACHE_DIR:
+        notice(f"The cache of {run} is not at {then}. Using {DEFAULT_CACHE_DIR}; cache_dir=PATH names another.")
+    return DEFAULT_CACHE_DIR
+
+
+def _files_of(run: Path) -> list[Path]:
+    return [checkpoint_path(run), *StageFolder(checkpoint_path(run).parent).records()]
+
+
+def _trained_on(data: PreparedData, seen: SeenImages | None) -> list[str]:
+    trained = sum("train" in seen.splits_of(content) for content in data.dataset.contents) if seen else 0
+    return [f"These are not held-out scores: the model trained on {trained:,} of the images."] if trained else []
+
+
+def _changes(keys: EvaluateKeys) -> dict[str, Any]:
+    """What makes the model caption an image otherwise than in validation."""
+    changes = keys.decoding()
     if keys.other_runs():
         changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
     if (precision := keys.trainer.get("precision", FULL_PRECISION)) != FULL_PRECISION:
         changes["precision"] = precision
-    return captions_path(checkpoint_path(run), keys.split, changes)
+    return changes
+
+
+def _decodes_as_trained(run: Path, keys: EvaluateKeys) -> bool:
+    return checkpoint_path(run).name == MODEL_FILE and not _changes(keys)
+
+
+def _results_path(run: Path, keys: EvaluateKeys) -> Path:
+    inputs = {name: value for name in ("data", "features", "seed") if (value := getattr(keys, name))}
+    return captions_path(checkpoint_path(run), keys.split, _changes(keys) | inputs)

@@ -13,6 +13,7 @@ from captionrl.progress import notice
 from experiments.build import Builder
 from experiments.folders import StageFolder
 from experiments.launch import make_trainer
+from experiments.plan import POLICY
 from experiments.provenance import describe_start
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.best import BestModel
@@ -52,12 +53,14 @@ def fit(
                 code = {"commit": start["commit"], "versions": start["versions"]}
                 wandb_run.open(run_id, name, origin["recipe"], module.checkpoint.config | code)
         try:
+            if POLICY in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
+                trainer.validate(module, datamodule=datamodule, verbose=False)
             trainer.fit(module, datamodule=datamodule, ckpt_path=resume, weights_only=True)
             if best.validated_step != trainer.global_step:  # it stopped between validations
                 trainer.validate(module, datamodule=datamodule, verbose=False)
             if not best.best:  # validation is switched off
                 best.keep(trainer, module)
-            result = best.best | {"seconds": round(curves.seconds, 1)}
+            result = best.best | {"seconds": round(curves.seconds, 1), "kept_start": best.best["step"] == 0}
             wandb_run.summarise(result)
             wandb_run.close(0)
         except MisconfigurationException as error:  # such as a share of the batches that comes to none

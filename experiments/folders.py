@@ -14,8 +14,13 @@ from omegaconf import OmegaConf
 
 from captionrl.checkpoint import MODEL_FILE
 from captionrl.errors import UserError
-from captionrl.files import atomic_write, remove_partial_files, value_digest, write_json
+from captionrl.files import atomic_write, file_digest, is_whole_zip, remove_partial_files, value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
+
+
+def kept_start(result: Mapping[str, Any]) -> bool:
+    """Whether the stage's model is the one that it started from."""
+    return bool(result.get("kept_start"))
 
 
 def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:
@@ -74,6 +79,30 @@ class StageFolder:
         captions = self.captions(split)
         return captions.exists() and captions.stat().st_mtime >= self.model.stat().st_mtime
 
+    def holds_captions_of(self, split: str, images: str) -> bool:
+        """Whether the saved captions are this model's, for the images with that digest."""
+        stamp = self._stamp_path(split)
+        return self.captions(split).exists() and stamp.exists() and stamp.read_bytes() == self._stamp(split, images)
+
+    def stamp_captions(self, split: str, images: str) -> None:
+        with atomic_write(self._stamp_path(split)) as file:
+            file.write(self._stamp(split, images))
+
+    def _stamp(self, split: str, images: str) -> bytes:
+        return value_digest([images, file_digest(self.model), file_digest(self.captions(split))]).encode()
+
+    def _stamp_path(self, split: str) -> Path:
+        return self.path / f".captions_{split}.digest"
+
+    def records(self) -> list[Path]:
+        """The files that make it a run."""
+        return [
+            self.model,
+            self.resume,
+            self.curves,
+            *map(self.path.joinpath, ("run.json", "result.json", "config.yaml")),
+        ]
+
     def config(self) -> dict[str, Any]:
         try:
             return dict(yaml.safe_load((self.path / "config.yaml").read_bytes()))
@@ -87,7 +116,11 @@ class StageFolder:
     def result(self) -> dict[str, Any] | None:
         """What `finish` recorded, or None for a stage that has not finished."""
         result = self._read("result.json")
-        return result if self.model.exists() else None
+        if not (result and self.model.exists()):
+            return None
+        if not is_whole_zip(self.model):
+            raise UserError(f"{self.model} is damaged. Restore it, or delete {self.path} to train that stage again.")
+        return result
 
     def begin(self, config: Mapping[str, Any], origin: Mapping[str, Any], start: Mapping[str, Any]) -> str:
         """Record one more start, under the stage's lock. Returns the run's id, which lasts over resumes."""

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from lightning_fabric import Fabric
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from lightning_fabric.utilities.warnings import PossibleUserWarning
 
 from captionrl.allocator import keep_freed_memory
 from captionrl.errors import UserError, unknown
+from captionrl.progress import notice
 from experiments.supervision import Supervisor
 from lightning_modules.callbacks.resume import WholeCheckpoints
 
@@ -43,7 +45,8 @@ def hardware(*trainers: Mapping[str, Any]) -> dict[str, Any]:
         if chosen.setdefault(name, value) != value:
             raise UserError(f"Every stage of a command runs on the same ranks. Give trainer.{name} one value.")
     devices, nodes = (int(os.environ.get(name, 1)) for name in ("LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"))  # torchrun's
-    return {"accelerator": "auto", "devices": devices, "num_nodes": nodes} | chosen
+    accelerator = "cpu" if torch.backends.mps.is_available() else "auto"  # nothing has been tested on a Mac's GPU
+    return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes} | chosen
 
 
 def launch(trainer: Mapping[str, Any]) -> Fabric:
@@ -59,6 +62,8 @@ def launch(trainer: Mapping[str, Any]) -> Fabric:
     asked = len(getattr(fabric.strategy, "parallel_devices", [None])) * settings["num_nodes"]
     if fabric.world_size != asked:
         raise UserError(f"{asked} ranks were asked for, and SLURM started {fabric.world_size}. Set --ntasks-per-node.")
+    if fabric.device.type == "mps":
+        notice("This runs on Apple's GPU (MPS), where captionrl has not been tested. The default is the CPU.")
     return fabric
 
 

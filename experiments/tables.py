@@ -60,6 +60,9 @@ def training_summary(recipe: str, outcomes: Sequence[Outcome]) -> str:
         if "recall" in outcome.result["val"]:
             recalls = [(name, value) for name, value in outcome.result["val"].items() if name != "recall"]
             parts.append(table([(outcome.stage.name, "validation"), *recalls]))
+    for outcome in outcomes:
+        if rewards := outcome.result.get("val_rewards"):
+            parts.append(f"{outcome.stage.name} chose its model by the validation reward: {rewards['reward']:.3f}.")
     last = outcomes[-1]
     if examples := last.result["examples"][:EXAMPLES_SHOWN]:
         lines = (f"{e['image_id']}: {e['caption']}\n  reference: {e['references'][0]}" for e in examples)

@@ -46,6 +46,7 @@ class StageModule(pl.LightningModule):
         self.networks: Any = nn.ModuleDict(model.networks)
         self.train()  # loaded networks come in eval mode, and Lightning leaves modes as it finds them
         self.scores: dict[str, float] = {}  # of the latest validation
+        self.reward_scores: dict[str, float] = {}  # likewise, in a stage that its reward judges
         self.total_steps: float = math.inf
         self._validated: dict[int, Any] = {}
 
@@ -69,6 +70,10 @@ class StageModule(pl.LightningModule):
     def progress(self) -> float:
         """From 0 at the first step towards 1 at the last."""
         return self.global_step / self.total_steps
+
+    @property
+    def monitored_score(self) -> float:
+        return (self.scores | self.reward_scores)[self.monitor]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [{"params": list(self.parameters())}]

@@ -39,8 +39,13 @@ class CaptioningModule(StageModule):
     def caption(self, batch: Batch, settings: DecodeSettings) -> Tensor:  # (B, T)
         return decode(self.decoder, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
 
+    def validate_captions(self, tokens: Tensor, batch: Batch) -> None:
+        """For a module that measures more than the scores."""
+
     def validate_images(self, batch: Batch) -> list[Captioned]:
-        captions = map(self.checkpoint.vocabulary.text, self.caption(batch, self.decoding).tolist())
+        tokens = self.caption(batch, self.decoding)
+        self.validate_captions(tokens, batch)
+        captions = map(self.checkpoint.vocabulary.text, tokens.tolist())
         return [Captioned(*image) for image in zip(batch.image_ids, captions, batch.texts, strict=True)]
 
     def score_images(self, results: dict[int, Captioned]) -> dict[str, float]:

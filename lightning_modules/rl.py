@@ -8,6 +8,7 @@ Where it departs from the papers (docs/methods gives the reasons in full):
 
 import copy
 from contextlib import nullcontext
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, sample
+from captionrl.distributed import gather_objects
 from captionrl.errors import UserError
 from captionrl.plugins import blamed
 from captionrl.text.special import PAD
@@ -31,9 +33,12 @@ from lightning_modules.rivals import BatchRivals, FrozenCaptions
 from lightning_modules.rl_settings import RlSettings
 from lightning_modules.sample_curves import SampleCurves
 from rewards.credit import word_advantages
-from rewards.learned import VisionLanguageReward
+from rewards.learned import SentenceReward, VisionLanguageReward
 from rewards.mix import RewardMix
+from rewards.overlap import CiderReward
 from rewards.rollout import Rollout
+
+PAPER_REWARDS = (CiderReward, VisionLanguageReward, SentenceReward)
 
 
 class RlModule(CaptioningModule):
@@ -60,6 +65,10 @@ class RlModule(CaptioningModule):
         self.sample_curves = SampleCurves(model.vocabulary)
         self.decoder.train(settings.sample_dropout)
         self._curves: dict[str, Tensor] = {}
+        # The papers choose their models by CIDEr. It would throw away a model that learnt what another reward asks.
+        if any(term.weight and not isinstance(term.reward, PAPER_REWARDS) for term in rewards.terms.values()):
+            self.monitor = "reward"
+        self._validation_rewards: dict[int, dict[str, float]] = {}
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
         samples = sample(self.decoder, batch.features, self.settings.samples, self.max_length)
@@ -130,6 +139,24 @@ class RlModule(CaptioningModule):
             lr = self.optimiser_settings.lr if settings.lr is None else settings.lr
             groups.append({"params": list(self.networks["sentence_policy"].parameters()), "lr": lr})
         return groups
+
+    def validate_captions(self, tokens: Tensor, batch: Batch) -> None:
+        if self.monitor == "reward":
+            rollout = Rollout(tokens[:, None], batch, self.checkpoint.vocabulary)
+            terms = self.rewards.score(rollout)
+            named = {"reward": self.rewards.total(terms, rollout)} | {f"reward/{n}": t for n, t in terms.items()}
+            for row, image in enumerate(batch.index.tolist()):
+                self._validation_rewards[image] = {name: float(values[row]) for name, values in named.items()}
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if self.monitor == "reward":
+            images = {i: each for part in gather_objects(self._validation_rewards) for i, each in part.items()}.values()
+            self.reward_scores = {name: fmean(each[name] for each in images) for name in next(iter(images))}
+            self._validation_rewards = {}
+
+    def on_validation_start(self) -> None:
+        self.rewards.to(self.device)
 
     def on_fit_start(self) -> None:
         self.rewards.to(self.device)

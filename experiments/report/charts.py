@@ -73,7 +73,7 @@ def _curve(row: RowResult, name: str) -> np.ndarray:
         for stage in run.stage.lineage():
             if name == VALIDATION or stage is run.stage:
                 for point in stage.curves:
-                    if name in point:
+                    if name in point and (point["step"] or not before):  # step 0 repeats the earlier stage's best
                         values[before + point["step"]].append(point[name])
             before += stage.folder.steps_done()
     curve = np.array([(step, np.mean(seeds), min(seeds), max(seeds)) for step, seeds in sorted(values.items())])

@@ -54,9 +54,9 @@ def report_runs(
                 f"No row of {runs[0]} has been trained in {design.runs_dir} with these keys. "
                 "Give the keys that `captionrl ablate` had, or the study's folder."
             )
-        results = measure(_subject_of_design(design, StudyRecord.of(design, {})), design.data_sets)
+        results = measure(_subject_of_design(design, StudyRecord.of(design, {})), design.data_sets, outputs)
     else:
-        results = measure(_subject_of_paths(runs, apply(ReportKeys, overrides)), DataSets())
+        results = measure(_subject_of_paths(runs, apply(ReportKeys, overrides)), DataSets(), outputs)
     _write(results, outputs, GALLERY_SIZE if gallery_size is None else gallery_size)
     return results
 

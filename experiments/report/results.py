@@ -1,18 +1,23 @@
 """Scores each row, and compares it with its controls."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from captionrl.errors import UserError
+from captionrl.files import refuse_to_overwrite
 from captionrl.metrics import score_captions
 from captionrl.metrics.intervals import Interval, image_values, paired_interval
-from datamodules.annotations.entries import normal_name
+from captionrl.progress import notice
 from datamodules.prepared import PreparedData
 from datamodules.records import ImageRecord
 from experiments.ablation.cautions import ONE_SEED, Training, cautions
+from experiments.folders import kept_start
+from experiments.held_out import held_out_data
 from experiments.report.subject import Entry, Subject
 from experiments.report.trained import Trained
 from experiments.runner import DataSets
@@ -53,6 +58,19 @@ class RowResult:
         stages = [run.stage for run in self.runs.values()]
         starts = {start for stage in stages if (start := stage.unknown_start())}
         return Training(self.name, self.entry.controls, self.steps, {stage.key for stage in stages}, starts)
+
+    def untrained_stages(self) -> Iterator[str]:
+        """Where no epoch beat a stage's starting model, the row does not show that stage's method."""
+        seeds: dict[str, list[str]] = defaultdict(list)
+        for seed, run in self.runs.items():
+            for stage in run.stage.lineage():
+                if kept_start(stage.folder.result() or {}):
+                    seeds["its last stage" if stage is run.stage else f"its stage {stage.name}"].append(str(seed))
+        for stage_name, some in seeds.items():
+            yield (
+                f"{self.name}, with seed{'s' * (len(some) > 1)} {', '.join(some)}: {stage_name} kept its starting "
+                "model, which training did not beat in validation."
+            )
 
     def mean(self, metric: str) -> float:
         return float(np.mean([run.scores[metric] for run in self.runs.values()]))
@@ -101,6 +119,8 @@ class Results:
             for reason in dict.fromkeys(entry.missing.values()):
                 lost = [str(seed) for seed, other in entry.missing.items() if other == reason]
                 yield f"{entry.name}, with seed{'s' * (len(lost) > 1)} {', '.join(lost)}, {reason}"
+        for row in self.rows:
+            yield from row.untrained_stages()
         yield from cautions([row.training for row in self.rows])
         for each in self.comparisons:
             row, control, seeds = each.row, each.control, each.intervals[MAIN].seeds
@@ -110,17 +130,25 @@ class Results:
             yield ONE_SEED
 
 
-def measure(subject: Subject, data_sets: DataSets) -> Results:
+def measure(subject: Subject, data_sets: DataSets, outputs: Sequence[Path] = ()) -> Results:
+    """`outputs` are the files that the report will go to. They are checked before any caption is decoded."""
     stages = [stage for entry in subject.entries for stage in entry.runs.values()]
     if not stages:
         reasons = "".join(f"\n  {note}" for note in Results(subject, [], [], []).notes())
         raise UserError(f"No row has a result.{reasons}")
-    data = {stage: data_sets.read(stage.data_settings()) for stage in stages}
+    read = {stage: data_sets.read(stage.data_settings()) for stage in stages}
+    for output in outputs:
+        refuse_to_overwrite(output, (file for each in set(read.values()) for file in each.input_files()), "-o")
+    data = {stage: held_out_data(each, subject.split, stage.folder.path) for stage, each in read.items()}
+    for line in dict.fromkeys(
+        line for stage in stages for line in data[stage].notices if line not in read[stage].notices
+    ):
+        notice(line)
     images = _common_images(data, subject.split)
-    ids, references = [normal_name(str(image.id)) for image in images], [image.captions for image in images]
+    references = [image.captions for image in images]
 
     def run(stage: Trained) -> Run:
-        captions = stage.captions(subject.split, ids)
+        captions = stage.captions(subject.split, data[stage])
         scores = score_captions(captions, references)
         return Run(stage, data[stage], captions, scores.corpus, {name: image_values(scores, name) for name in COMPARED})
 

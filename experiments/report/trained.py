@@ -8,7 +8,8 @@ from pathlib import Path
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.networks.decoders import DECODERS
-from datamodules.prepared import DataSettings
+from datamodules.annotations.entries import normal_name
+from datamodules.prepared import DataSettings, PreparedData
 from experiments.evaluation import data_settings, evaluate
 from experiments.folders import StageFolder
 from experiments.plan import POLICY
@@ -29,7 +30,7 @@ class Places:
         return {field.name: value for field in fields(Places) if (value := getattr(self, field.name))}
 
     def hold_training_data(self) -> bool:
-        """Other data may give other captions, even for images of the same names."""
+        """Captions of other data must not take the place of those in the run's folder."""
         return not (self.data or self.features)
 
 
@@ -72,16 +73,16 @@ class Trained:
     def data_settings(self) -> DataSettings:
         return data_settings(self.config, self.places.given(), self.folder.path)
 
-    def captions(self, split: str, ids: list[str]) -> list[str]:
-        """One for each image. They are decoded only if the folder does not hold them."""
-        saved = self.folder.captions(split)
-        as_trained = self.places.hold_training_data()
-        held = as_trained and self.folder.has_captions(split)
-        if held and (found := dict(read_predictions(saved))).keys() == set(ids):
+    def captions(self, split: str, data: PreparedData) -> list[str]:
+        """One for each image. They are decoded only if the folder does not hold them for these very images."""
+        ids = [normal_name(str(data.images[image].id)) for image in data.split(split)]
+        saved, as_trained = self.folder.captions(split), self.places.hold_training_data()
+        if self.folder.holds_captions_of(split, data.split_digest(split)):
+            found = dict(read_predictions(saved))
             return [found[image] for image in ids]
         with tempfile.TemporaryDirectory() as scratch:
             path = saved if as_trained and os.access(self.folder.path, os.W_OK) else Path(scratch, saved.name)
-            keys = self.places.given() | {"split": split, "output": str(path)}
+            keys = self.places.given() | {"split": split, "output": str(path), "cache_dir": str(data.cache_dir)}
             if self.places.decoder and self._has_built_in_decoder():  # it is meant for other rows
                 del keys["decoder"]
             evaluate(self.folder.path, keys)

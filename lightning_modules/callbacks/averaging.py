@@ -35,6 +35,8 @@ class WeightAveraging(pl.Callback):
 
     @torch.no_grad()
     def _swap(self, module: pl.LightningModule) -> None:
+        if not self.average:  # the starting model is validated before any training
+            return
         for weight, average in zip(module.parameters(), self.average, strict=True):
             held = weight.clone()
             weight.copy_(average)

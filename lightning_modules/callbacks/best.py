@@ -39,11 +39,16 @@ class BestModel(pl.Callback):
         if trainer.sanity_checking:
             return
         self.validated_step = trainer.global_step
-        if not self.best or module.scores[module.monitor] >= self.best["val"][module.monitor]:
+        if not self.best or module.monitored_score >= self._best_score(module):
             self.keep(trainer, module)
+
+    def _best_score(self, module: StageModule) -> float:
+        return float((self.best["val"] | self.best.get("val_rewards", {}))[module.monitor])
 
     def keep(self, trainer: pl.Trainer, module: StageModule) -> None:
         self.best = {"step": trainer.global_step, "val": module.scores, "examples": examples_of(module)}
+        if module.reward_scores:
+            self.best["val_rewards"] = module.reward_scores
         if trainer.is_global_zero:
             module.checkpoint.save(self.path)
             self.file = torch.from_numpy(np.fromfile(self.path, np.uint8))

@@ -63,10 +63,10 @@ class Curves(pl.Callback):
         assert isinstance(module, StageModule)
         if trainer.sanity_checking:
             return
-        self._write(trainer, {f"val/{name}": value for name, value in module.scores.items()})
+        self._write(trainer, {f"val/{name}": value for name, value in (module.scores | module.reward_scores).items()})
         self.last_tick = time.monotonic()
         if trainer.is_global_zero:
-            score = module.scores[module.monitor]
+            score = module.monitored_score
             notice(f"{self.name}: step {trainer.global_step}, val {module.monitor} {score:.3f}, {self.seconds:.0f} s")
 
     def flush(self, trainer: pl.Trainer) -> None:

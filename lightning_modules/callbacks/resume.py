@@ -15,7 +15,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from captionrl import termination
 from captionrl.distributed import sum_over_ranks
 from captionrl.errors import UserError
-from captionrl.files import atomic_write
+from captionrl.files import atomic_write, is_whole_zip
 from captionrl.formats import check_format
 
 
@@ -56,9 +56,8 @@ class WholeCheckpoints(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        try:
-            checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged zip or pickle raises almost anything
-            raise UserError(f"{path} is damaged. Delete it to train this stage from its start.") from error
+        if not is_whole_zip(Path(path)):
+            raise UserError(f"{path} is damaged. Delete it to train this stage from its start.")
+        checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         check_format("checkpoint", checkpoint.get("format"), path)
         return checkpoint
