@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,14 @@ from captionrl.errors import UserError
 
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 10**9
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
-# HEIC and AVIF cannot be loaded. They are found all the same, so that a photo is named rather than passed over.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
+# HEIC cannot be loaded. It is found all the same, so that a photo is named rather than passed over.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic", ".heif", ".avif")
 
-_READABLE = "JPEG, PNG, WebP, BMP, TIFF or GIF"
+_READABLE = "JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF"
 _TOO_MANY_PIXELS = f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
-_DECODER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
+# Pillow's AVIF decoder raises RuntimeError.
+_DECODER_ERRORS = (RuntimeError, OSError, SyntaxError, ValueError, TypeError, EOFError, IndexError, struct.error)
 
 # Pillow's own limit refuses the photos of a 200-megapixel phone, and has no per-call setting.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -58,13 +59,18 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def walk(root: Path, max_depth: int | None = None) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with its sorted file names, less hidden ones. Links are followed, each folder once."""
+def walk(
+    root: Path, max_depth: int | None = None, skip: Callable[[str, list[str]], bool] | None = None
+) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its sorted file names, less hidden ones. Links are followed, each folder once.
+
+    `skip` gets each subfolder with its file names, and says whether to leave it out with all that is below it.
+    """
     seen = set()
     top = os.fspath(root)
     for folder, subfolders, names in os.walk(top, followlinks=True):
         real = os.path.realpath(folder)
-        if real in seen:
+        if real in seen or (skip and folder != top and skip(folder, names)):
             subfolders.clear()
             continue
         seen.add(real)

@@ -23,6 +23,8 @@ def noise():
     ("name", "image", "options", "colour"),
     [
         *[(name, plain("RGB", RED), {}, RED) for name in ("a.JPG", "a.png", "a.webp", "a.bmp", "a.tif", "a.gif")],
+        ("a.avif", plain("RGB", RED), {}, RED),
+        ("clear.avif", plain("RGBA", (0, 0, 0, 0)), {}, WHITE),
         ("grey.jpg", plain("L", 128), {}, GREY),
         ("bits.png", plain("1", 1), {}, WHITE),
         ("palette.png", plain("RGB", RED).convert("P"), {}, RED),
@@ -46,7 +48,7 @@ def test_colours(tmp_path, name, image, options, colour):
     assert loaded.getpixel((4, 4)) == pytest.approx(colour, abs=3)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tif", "a.avif"])
 def test_orientation_is_applied_once(tmp_path, name):
     image = Image.new("RGB", (64, 32), WHITE)
     image.paste(RED, (0, 0, 32, 32))
@@ -64,13 +66,21 @@ def test_an_ordinary_photo_keeps_its_pixels(tmp_path):
         assert load_image(tmp_path / "a.jpg").tobytes() == load_image(opened).tobytes() == opened.tobytes()
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tif", "gif"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "bmp", "tif", "gif", "avif"])
 def test_half_a_file(tmp_path, suffix):
     path = tmp_path / f"a.{suffix}"
     noise().save(path)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(UserError, match=f"^{re.escape(str(path))}: "):
         load_image(path)
+
+
+def test_an_avif_with_damaged_pixels(tmp_path):
+    noise().save(tmp_path / "a.avif")
+    header, mark, pixels = (tmp_path / "a.avif").read_bytes().partition(b"mdat")
+    (tmp_path / "a.avif").write_bytes(header + mark + bytes(len(pixels)))
+    with pytest.raises(UserError, match="damaged"):
+        load_image(tmp_path / "a.avif")
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"", "empty"), (b"<html>", "not a JPEG"), (None, "No such file")])
