@@ -1,7 +1,7 @@
 """Running the tensor kernels over a whole corpus of text."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, count, islice
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from torch import Tensor
 from captionrl.errors import UserError
 from captionrl.metrics.bleu import bleu_counts
 from captionrl.metrics.cider import IdfTable, cider_d
+from captionrl.metrics.ngrams import MAX_ORDER
 from captionrl.metrics.rouge import rouge_l
 from captionrl.text.rules import NO_BREAK_SPACE
 from captionrl.text.special import PAD
@@ -66,6 +67,13 @@ class Corpus:
             lambda batch: cider_d(*batch[:3], table, present=batch.present, dtype=torch.float64)
         )
 
+    def has_only_common_ngrams(self) -> bool:
+        """Whether every n-gram of the references is in all images' references, which makes every IDF 0."""
+        references = iter(self.references)
+        images = (_ngrams(islice(references, number)) for number in self.reference_counts)
+        first = next(images)
+        return all(ngrams == first for ngrams in images)
+
     def rouge(self) -> Tensor:
         # The official ROUGE-L splits on plain spaces alone, which makes an empty caption one empty word.
         ids = self._tokens
@@ -83,6 +91,15 @@ class Corpus:
         if not any(NO_BREAK_SPACE in token for token in self._tokens.vocabulary):
             return self._tokens
         return _Ids([" ".join(tokens).split() for tokens in self.predictions + self.references], self.reference_counts)
+
+
+def _ngrams(captions: Iterable[list[str]]) -> set[tuple[str, ...]]:
+    return {
+        tuple(words[start : start + order])
+        for words in (" ".join(tokens).split() for tokens in captions)
+        for start in range(len(words))
+        for order in range(1, MAX_ORDER + 1)
+    }
 
 
 class _Ids:

@@ -16,6 +16,10 @@ IMAGE_METRICS = {"clipscore": "CLIPScore", "refclipscore": "RefCLIPScore"}  # th
 DEFAULT_METRICS = ("bleu", "rouge", "cider")
 BLEU_NAMES = ("BLEU-1", "BLEU-2", "BLEU-3", "BLEU-4")
 ONE_IMAGE_NOTE = "CIDEr is always 0 for one image: it weighs words by how rare they are among the images scored."
+SAME_REFERENCES_NOTE = (
+    "CIDEr is always 0 when every image has the same references: "
+    "it weighs words by how rare they are among the images scored."
+)
 
 
 @dataclass
@@ -60,8 +64,8 @@ def score_captions(
                 scores.corpus[name], scores.per_image[name] = compute(*corpus.texts())
             except java.Unavailable as reason:
                 scores.notes.append(f"{name} was left out: {reason}")
-    if "cider" in chosen and len(predictions) == 1:
-        scores.notes.append(ONE_IMAGE_NOTE)
+    if "cider" in chosen and corpus.has_only_common_ngrams():
+        scores.notes.append(ONE_IMAGE_NOTE if len(predictions) == 1 else SAME_REFERENCES_NOTE)
     scores.corpus |= describe(corpus.predictions)
     return scores
 

@@ -1,6 +1,7 @@
 """Captions to the tokens that pycocoevalcap's Java tokeniser gives, and back."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -14,7 +15,7 @@ __all__ = ["detokenize", "is_unspaced", "tokenize", "tokenize_all"]
 
 def tokenize(text: str) -> list[str]:
     """The official tokens of one caption, in lower case and without punctuation, if a typical caption follows it."""
-    return lex(text, following="A ")
+    return lex(_composed(text), following="A ")
 
 
 def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[str]]:
@@ -23,7 +24,7 @@ def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[
     The official tool reads all captions as one text, and so does this: a final "letter B." gives "b" if the next
     caption opens with a word such as "A" or "The", and "b." otherwise.
     """
-    lines = list(map(space_out, texts) if by_character else texts)
+    lines = [space_out(text) if by_character else text for text in map(_composed, texts)]
     tokens_of = _ChunkTokens().__getitem__
     tokens = []
     for index, line in enumerate(lines):
@@ -32,6 +33,11 @@ def tokenize_all(texts: Iterable[str], by_character: bool = False) -> list[list[
         except _NeedsContext:
             tokens.append(lex(line, _text_after(lines, index)))
     return tokens
+
+
+def _composed(text: str) -> str:
+    """An accent may be stored as part of its letter or after it. Both spellings must be one word."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _text_after(lines: list[str], index: int) -> str:

@@ -122,3 +122,25 @@ def test_bootstrap_interval_is_that_of_the_paired_differences():
     found = paired_bootstrap(first, second)["CIDEr"]
     margin = 1.96 * gain.std() / 20
     assert (found.low, found.high) == pytest.approx((gain.mean() - margin, gain.mean() + margin), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("references", "has_note"),
+    [
+        ([["a dog runs"], ["a dog runs"]], True),
+        ([["A dog runs.", "a cat"], ["a cat", "a dog runs", "a dog"]], True),
+        ([["a dog runs"], ["a dog runs", "runs a"]], False),
+    ],
+)
+def test_cider_says_why_it_is_zero_when_no_ngram_is_rare(references, has_note):
+    scores = score_captions(["a dog runs", "runs a"], references)
+    assert (scores.corpus["CIDEr"] == 0) is has_note
+    assert any("every image has the same references" in note for note in scores.notes) is has_note
+    assert score_captions(["a dog runs", "runs a"], references, "bleu").notes == []
+
+
+def test_accents_score_the_same_in_either_unicode_form():
+    composed = ["un caf\xe9 pr\xe8s du lac", "deux \xe9l\xe8ves sur la route"]
+    decomposed = ["un cafe\u0301 pre\u0300s du lac", "deux e\u0301le\u0300ves sur la route"]
+    for predictions, references in ((composed, decomposed), (decomposed, composed)):
+        assert score_captions(predictions, [[text] for text in references]).corpus["CIDEr"] == pytest.approx(10)

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+import unicodedata
 
 import pytest
 from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
@@ -127,3 +128,10 @@ def test_by_character_keeps_marks_and_other_scripts_together():
     tokens = tokenize_all(texts, by_character=True)
     assert tokens == [["穿", "nike", "鞋", "的", "2", "个", "人", "。"], ["น้", "ำ", "วิ่", "ง"]]
     assert [detokenize(caption, by_character=True) for caption in tokens] == [text.lower() for text in texts]
+
+
+@pytest.mark.parametrize("text", ["un café", "개가 뛴다", "chó chạy", "がっこう"])
+def test_both_unicode_forms_give_the_composed_tokens(text):
+    decomposed = unicodedata.normalize("NFD", text)
+    assert tokenize(decomposed) == tokenize_all([decomposed])[0] == text.split()
+    assert tokenize_all([decomposed], by_character=True) == tokenize_all([text], by_character=True)
