@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import is_image_name, walk
+from captionrl.images import is_image_name
 from datamodules.annotations.entries import Entry, quote, stem_of
-from datamodules.annotations.folders import SEARCH_DEPTH
 from datamodules.annotations.given_splits import split_in_name, words_of
+from datamodules.annotations.model_output import walk_data
 from datamodules.ready_features import ARRAY_SUFFIXES, feature_key, is_feature_table, table_keys
 
 # A folder with such a name keeps its images in a neighbour, as COCO's `annotations` and `Flickr8k_text` do.
@@ -19,7 +19,7 @@ _ANNOTATION_FOLDERS = frozenset(
     ("annotation", "annotations", "caption", "captions", "karpathy", "labels", "metadata", "text")
 )
 
-Index = dict[str, list[str]]  # the files that a key could mean
+type Index = dict[str, list[str]]  # the files that a key could mean
 
 
 def search_roots(data: Path) -> list[Path]:
@@ -96,7 +96,7 @@ def _listing(folder: str) -> dict[str, str]:
 
 
 def _files(root: Path) -> Iterator[str]:
-    for folder, names in walk(root, SEARCH_DEPTH):
+    for folder, names in walk_data(root):
         prefix = Path(folder).as_posix()
         yield from (f"{prefix}/{name}" for name in names)
 

@@ -1,13 +1,13 @@
 """Reading captions from a file or a folder, in whichever format they come."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from captionrl.errors import UserError
 from datamodules.annotations.entries import Annotations, Entry, count, first_few, quote
-from datamodules.annotations.folders import read_file, read_folder
+from datamodules.annotations.folders import is_among, read_file, read_folder
 from datamodules.annotations.given_splits import split_by_folder, split_by_lists, split_in_name
 from datamodules.records import ImageRecord
 
@@ -15,19 +15,25 @@ from datamodules.records import ImageRecord
 def read_references(path: Path) -> list[ImageRecord]:
     """Every image that has a caption. Its file need not exist, and its split is empty where the data gives none."""
     with collection_paused():
-        return [
-            ImageRecord(entry.id, entry.source.parent / entry.name, entry.captions, entry.split)
-            for entry in read_annotations(path).entries
-        ]
+        return records_of(read_annotations(path))
 
 
-def read_annotations(path: Path) -> Annotations:
-    """The captions in a file or folder, with a unique id for each image."""
+def records_of(annotations: Annotations) -> list[ImageRecord]:
+    return [
+        ImageRecord(entry.id, entry.source.parent / entry.name, entry.captions, entry.split)
+        for entry in annotations.entries
+    ]
+
+
+def read_annotations(path: Path, predictions: Sequence[Path] = ()) -> Annotations:
+    """The captions in a file or folder, with a unique id for each image. `predictions` are never read for them."""
     if not path.exists():
         raise UserError(f"{path}: no such file or folder.")
+    if is_among(path, predictions):
+        raise UserError(f"{path} is named as both predictions and references. Name a file of references.")
     path = path.absolute()
     root = path if path.is_dir() else path.parent
-    parts = read_folder(path) if path.is_dir() else [read_file(path)]
+    parts = read_folder(path, predictions) if path.is_dir() else [read_file(path)]
     for part in parts:
         _add_given_splits(part, root, is_alone=len(parts) == 1)
     entries = [entry for part in parts for entry in part.entries]
@@ -40,7 +46,8 @@ def read_annotations(path: Path) -> Annotations:
     if not entries:
         raise UserError(f"{path}: every caption is empty.")
     _make_ids_unique(entries, root)
-    return Annotations(parts[0].format, [file for part in parts for file in part.files], entries, notices)
+    files = [file for part in parts for file in part.files]
+    return Annotations(parts[0].format, files, entries, notices, [file for part in parts for file in part.sources])
 
 
 @contextmanager
@@ -56,9 +63,14 @@ def collection_paused() -> Iterator[None]:
 
 
 def _add_given_splits(part: Annotations, root: Path, is_alone: bool) -> None:
-    if part.entries[0].split:
-        return
     split = split_in_name(part.files[0], root) if part.files else ""
+    if part.entries[0].split:
+        if not is_alone and split == "test" and (stray := next((e for e in part.entries if e.split == "train"), None)):
+            raise UserError(
+                f"{stray.source}: the file's name says test, but a column puts {quote(stray.name)} in the train split. "
+                "Remove that column, or put all splits in one file."
+            )
+        return
     if split:
         for entry in part.entries:
             entry.split = split

@@ -1,4 +1,4 @@
-"""Which columns of a table, or keys of a JSON object, hold the image, its captions and its split."""
+"""Which columns of a table, or keys of a JSON object, hold the image, its captions and its ids."""
 
 import re
 from collections.abc import Sequence
@@ -12,29 +12,38 @@ _IMAGE_NAMES = (
 _CAPTION_NAMES = (
     ("caption", "captiontext", "imagecaption"),
     ("text", "sentence", "description", "comment", "raw", "reference", "alttext"),
+    ("report", "finding", "impression", "captionstr", "conversation", "messages"),
     ("title",),
 )
-_SPLIT_NAMES = ("split", "subset", "partition", "set")
+_ID_NAMES = ("imageid", "imgid", "cocoid", "photoid")
 
 
 @dataclass(frozen=True, slots=True)
 class Columns:
     image: int
     captions: tuple[int, ...]
-    split: int | None
+    image_id: int | None = None  # a second name for the image, which predictions may use
 
 
 class AmbiguousColumnsError(ValueError):
     """More than one column could be meant. The reader adds the file and line."""
 
 
+def plain_name(title: str) -> str:
+    return re.sub(r"[\W_]+", "", title.lower())
+
+
+def image_column(header: Sequence[str]) -> int | None:
+    return _best(list(map(plain_name, header)), _IMAGE_NAMES)
+
+
 def find_columns(header: Sequence[str]) -> Columns | None:
     """The columns' places, whatever their case and spacing, or None if this is no header."""
-    names = [re.sub(r"[\W_]+", "", cell.lower()) for cell in header]
-    image = _best(names, _IMAGE_NAMES)
+    names, image = list(map(plain_name, header)), image_column(header)
     if image is None:
         return None
-    kinds = [name.rstrip("0123456789").removesuffix("s") for name in names]  # caption_1, caption_2, captions
+    # caption_1, caption_2 and captions are of one kind. A log's `message` is not a chat's `messages`.
+    kinds = [name if name == "messages" else name.rstrip("0123456789").removesuffix("s") for name in names]
     for equals in _CAPTION_NAMES:
         captions = tuple(place for place, kind in enumerate(kinds) if kind in equals)
         if len({kinds[place] for place in captions}) > 1:
@@ -43,7 +52,8 @@ def find_columns(header: Sequence[str]) -> Columns | None:
         if captions:
             if names.count(names[image]) > 1:
                 raise AmbiguousColumnsError(f"more than one column is named {header[image].strip()!r}.")
-            return Columns(image, captions, _best(names, _SPLIT_NAMES))
+            image_id = _best(names, _ID_NAMES)
+            return Columns(image, captions, None if image_id == image else image_id)
     return None
 
 

@@ -1,6 +1,5 @@
 """What the readers gather from a file, before its images are looked for."""
 
-import math
 import posixpath
 import re
 from collections.abc import Sequence
@@ -8,18 +7,39 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from captionrl.errors import UserError
+from captionrl.images import IMAGE_SUFFIXES
+from datamodules.annotations.captions import (
+    FLAGGED,
+    UnclearCaptionsError,
+    captions_in,
+    have_plain_markers,
+    is_blank,
+    without_markers,
+    without_plain_markers,
+)
 
 MAX_CAPTION_CHARACTERS = 10_000
 MAX_ANNOTATION_BYTES = 10**9
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-# What pandas, databases and spreadsheets write for an empty cell.
-_BLANKS = frozenset(("", "nan", "null", "none", "na", "n/a", "#n/a", "<na>"))
+IMAGE_SUFFIX = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"  # for use in patterns
+_SPLIT_VALUES = SPLIT_WORDS | {
+    word + gap + noun: split
+    for word, split in SPLIT_WORDS.items()
+    for gap in ("", " ", "_", "-")
+    for noun in ("set", "split", "data")
+}
 _COCO_NAME = re.compile(r"(?:COCO_[a-z]+20\d\d_)?(0\d{11})(?:\.\w+)?", re.IGNORECASE)
+
+# The kinds of notice, for `change_notice`.
+EMPTY = "Skipped {number} empty caption{s}"
+REJECTED = "Skipped {number} caption{s} that the data flags as unusable"
+MARKED = "Removed start and end markers from {number} caption{s}"
+SEVERAL_IMAGES = "Used only the first image of {number} row{s} with several"
 
 
 class NotAnnotationsError(UserError):
@@ -34,6 +54,7 @@ class Entry:
     split: str  # empty where the file gives none
     source: Path
     position: int  # of its first mention, counted in the file's own unit
+    alias: str = ""  # the file's own id for the image, where `id` is another
 
 
 @dataclass(slots=True)
@@ -42,6 +63,8 @@ class Annotations:
     files: list[Path]
     entries: list[Entry]
     notices: list[str]
+    sources: list[Path] = field(default_factory=list)  # `files`, and each image's own text file
+    titles: tuple[str, ...] = ()  # one file's header, or the keys of its first row
 
 
 @dataclass(slots=True)
@@ -51,32 +74,41 @@ class Collector:
     path: Path
     unit: str  # what a position counts: "line", "entry"...
     entries: dict[str, Entry] = field(default_factory=dict)
-    blank_positions: list[int] = field(default_factory=list)
+    titles: tuple[str, ...] = ()
+    split_titles: list[str] = field(default_factory=list)  # the columns that gave the splits
+    changes: dict[str, list[int]] = field(default_factory=dict)  # the positions for each kind of notice
 
     def error(self, position: int, cause: str) -> UserError:
         return UserError(f"{self.path}, {self.unit} {position}: {cause}")
 
     def add(
-        self, position: int, image: object, captions: object, split: object = None, image_id: int | None = None
+        self,
+        position: int,
+        image: object,
+        captions: object,
+        split: str = "",
+        image_id: int | None = None,
+        alias: object = None,
     ) -> None:
+        """`captions` is any value that `captions_in` reads."""
         name = self._name(position, image)
         entry = self.entries.get(name)
         if entry is None:
             entry = Entry(id_of(name) if image_id is None else image_id, name, [], "", self.path, position)
+            if alias is not None and alias != entry.id and not is_blank(alias):
+                entry.alias = normal_name(str(alias))
             self.entries[name] = entry
-        if split is not None and not is_blank(split):
-            self._set_split(position, entry, split)
-        for caption in captions if isinstance(captions, list) else (captions,):
-            if not isinstance(caption, str):
-                if not is_blank(caption):
-                    raise self.error(position, f"a caption must be text, not {quote(caption)}.")
-                self.blank_positions.append(position)
-            elif len(text := caption.strip()) < 5 and is_blank(text):
-                self.blank_positions.append(position)
-            elif len(text) > MAX_CAPTION_CHARACTERS:
-                raise self.error(position, f"the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
-            else:
-                entry.captions.append(text.replace("\xa0", " "))
+        if split:
+            if entry.split not in ("", split):
+                raise self.error(position, f"{quote(name)} is in both the {entry.split} and the {split} split.")
+            entry.split = split
+        try:
+            values = captions_in(captions)
+        except UnclearCaptionsError as error:
+            raise self.error(position, str(error)) from error
+        for value in values:
+            if text := self._caption(position, value):
+                entry.captions.append(text)
 
     def finish(self, format_name: str) -> Annotations:
         entries = list(self.entries.values())
@@ -84,27 +116,68 @@ class Collector:
             raise NotAnnotationsError(f"{self.path}: this file holds no captions.")
         unsplit = [entry for entry in entries if not entry.split]
         if 0 < len(unsplit) < len(entries):
-            raise self.error(unsplit[0].position, f"{quote(unsplit[0].name)} has no split, though other images do.")
-        notices = []
-        if self.blank_positions:
-            skipped = count(len(self.blank_positions), "empty caption")
-            notices.append(f"Skipped {skipped} in {self.path.name}, first at {self.unit} {self.blank_positions[0]}.")
-        return Annotations(format_name, [self.path], entries, notices)
+            where = f" in {quote(self.split_titles[0])}" if self.split_titles else ""
+            cause = f"{quote(unsplit[0].name)} has no split{where}, though other images do."
+            raise self.error(unsplit[0].position, cause)
+        if positions := remove_plain_markers(entries):
+            self.changes.setdefault(MARKED, []).extend(positions)
+        notices = [
+            f"{change_notice(kind, len(positions))} in {self.path.name}, first at {self.unit} {positions[0]}."
+            for kind, positions in self.changes.items()
+        ]
+        return Annotations(format_name, [self.path], entries, notices, [self.path], self.titles)
+
+    def _note(self, kind: str, position: int) -> None:
+        self.changes.setdefault(kind, []).append(position)
+
+    def _caption(self, position: int, value: object) -> str:
+        """The caption to keep, or "" for none."""
+        if not isinstance(value, str):
+            if value is not FLAGGED and not is_blank(value):
+                raise self.error(position, f"a caption must be text, not {quote(value)}.")
+            self._note(REJECTED if value is FLAGGED else EMPTY, position)
+            return ""
+        written = value.strip()
+        if len(written) > MAX_CAPTION_CHARACTERS:
+            raise self.error(position, f"the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
+        text = without_markers(written)
+        if len(text) < 10 and is_blank(text):
+            self._note(EMPTY, position)
+            return ""
+        if len(text) < len(written):
+            self._note(MARKED, position)
+        return text.replace("\xa0", " ")
 
     def _name(self, position: int, image: object) -> str:
+        if isinstance(image, list) and image:  # the views of one study share a report, and a model sees one image
+            if len(image) > 1:
+                self._note(SEVERAL_IMAGES, position)
+            image = image[0]
+        if isinstance(image, dict):  # as Hugging Face's data sets and chat turns give a file
+            image = image.get("path") or image.get("url") or image
         if is_blank(image):
             raise self.error(position, "the image's name is empty.")
-        if not isinstance(image, str) and whole_number(image) is None:
+        if not isinstance(image, str) and type(image) is not int and whole_number(image) is None:
             raise self.error(position, f"an image must be named by its file or id, not by {quote(image)}.")
         return normal_name(str(image))
 
-    def _set_split(self, position: int, entry: Entry, written: object) -> None:
-        split = SPLIT_WORDS.get(str(written).strip().lower())
-        if split is None:
-            raise self.error(position, f"the split is {quote(written)}; write train, val or test.")
-        if entry.split not in ("", split):
-            raise self.error(position, f"{quote(entry.name)} is in both the {entry.split} and the {split} split.")
-        entry.split = split
+
+def change_notice(kind: str, number: int) -> str:
+    return kind.format(number=f"{number:,}", s="" if number == 1 else "s")
+
+
+def remove_plain_markers(entries: Sequence[Entry]) -> list[int]:
+    """Takes `start` and `end` off the captions if all of them have both, and returns a position for each."""
+    if len(entries) < 2 or not have_plain_markers(caption for entry in entries for caption in entry.captions):
+        return []
+    for entry in entries:
+        entry.captions = list(map(without_plain_markers, entry.captions))
+    return [entry.position for entry in entries for _ in entry.captions]
+
+
+def split_of(value: object) -> str:
+    """`val` for `Validation` or `dev set`, and "" for what is no split's name."""
+    return _SPLIT_VALUES.get(value.strip().lower(), "") if isinstance(value, str) else ""
 
 
 def read_text(path: Path) -> str:
@@ -146,12 +219,6 @@ def whole_number(value: object) -> int | None:
 def stem_of(name: str) -> str:
     base = name.rpartition("/")[2]
     return base.rpartition(".")[0] or base
-
-
-def is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return value.strip().lower() in _BLANKS
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def quote(value: object) -> str:

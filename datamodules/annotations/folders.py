@@ -1,19 +1,21 @@
 """Which files in a data set's folder hold its captions."""
 
 import re
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import walk
-from datamodules.annotations.entries import SPLIT_WORDS, Annotations, NotAnnotationsError, first_few
+from datamodules.annotations.entries import SPLIT_WORDS, Annotations, NotAnnotationsError, first_few, stem_of
 from datamodules.annotations.given_splits import is_split_list, split_in_name, words_of
 from datamodules.annotations.json_files import read_json
+from datamodules.annotations.model_output import Author, author_of, walk_data
 from datamodules.annotations.sidecars import read_sidecars, sidecar_names
 from datamodules.annotations.tables import read_table
 from datamodules.ready_features import is_feature_table
 
-SEARCH_DEPTH = 4
+type Tree = dict[str, list[str]]  # each folder's file names
+
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".token")
 
@@ -28,19 +30,24 @@ _KNOWN = (
 )
 _NEVER = re.compile(r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|~\$).*")
 _LIKELY = re.compile(r".*(caption|annotation|train|val|test).*")
+_NAMED_AS_CAPTIONS = re.compile(r"caption|annotation", re.IGNORECASE)
 
 
-def read_file(path: Path) -> Annotations:
+def read_file(path: Path, guess: bool = True) -> Annotations:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
         raise UserError(f"{path}: {path.suffix} files are not read. Unpack it, or save it as CSV or JSON Lines.")
     if is_feature_table(path):
         raise NotAnnotationsError(f"{path}: this file holds features, not captions. Name it with features=.")
-    return read_json(path) if path.suffix.lower() in _JSON_SUFFIXES else read_table(path)
+    return read_json(path, guess) if path.suffix.lower() in _JSON_SUFFIXES else read_table(path, guess)
 
 
-def read_folder(root: Path) -> list[Annotations]:
+def is_among(file: Path, others: Sequence[Path]) -> bool:
+    return file.exists() and any(other.exists() and file.samefile(other) for other in others)
+
+
+def read_folder(root: Path, predictions: Sequence[Path] = ()) -> list[Annotations]:
     """One set of annotations, or one for each split."""
-    tree = dict(walk(root, SEARCH_DEPTH))
+    tree = dict(walk_data(root))
     candidates: list[Path] = []
     has_sidecars = False
     for folder, names in tree.items():
@@ -48,65 +55,143 @@ def read_folder(root: Path) -> list[Annotations]:
         has_sidecars |= bool(sidecars)
         texts = (name for name in names if name.lower().endswith(_SUFFIXES) and name not in sidecars)
         candidates += [Path(folder, name) for name in texts if not _NEVER.fullmatch(name.lower())]
+    candidates = [file for file in candidates if not is_among(file, predictions)]
+    if published := _read_published(candidates, tree, root):
+        return published
 
+    refusals: dict[Path, UserError] = {}
+    tables, results = _read_nearest(candidates, refusals)
+    if tables and all(author_of(part) is Author.PEOPLE for part in tables):
+        return _passing_over(results, _one_data_set(tables, root), root)
+    if has_sidecars:
+        return _against_sidecars(read_sidecars(root, tree), tables, results, root)
+    if not (tables or results):
+        tables = [part for part in _read_any(list(refusals), {}, guess=True) if author_of(part) is not Author.MODEL]
+    elif not any(author_of(part) is Author.PEOPLE for part in tables):
+        # What may be model output does not stand in for a file of captions that was refused.
+        refused = [file for file in refusals if _NAMED_AS_CAPTIONS.search(file.name) and file.stat().st_size]
+        if rivals := refused + [part.files[0] for part in _read_any(list(refusals), {}, guess=True)]:
+            raise _ambiguous(root, [part.files[0] for part in tables + results] + rivals)
+    if tables or results:
+        return _one_data_set(sorted(tables + results, key=lambda part: candidates.index(part.files[0])), root)
+    if refusals:
+        raise refusals[min(refusals, key=lambda file: not _LIKELY.fullmatch(file.name.lower()))]
+    raise UserError(f"{root}: found no captions here. Add a table with the columns 'image' and 'caption'.")
+
+
+def _read_published(candidates: list[Path], tree: Tree, root: Path) -> list[Annotations]:
     for pattern in _KNOWN:
         files = [file for file in candidates if pattern.fullmatch(file.name.lower())]
         if pattern is _KARPATHY and len(files) > 1:  # Karpathy's archive holds all three
             present = {name for names in tree.values() for name in names}
             files = [file for file in files if _first_image(file) in present] or files
-        if files:
-            _require_one_data_set(files, root)
-            try:
-                return [read_file(file) for file in files]
-            except NotAnnotationsError:
-                if pattern is not _KNOWN[-1]:  # only `metadata` is also a name for files without captions
-                    raise
-
-    refusals: list[UserError] = []
-    for _, level in groupby(sorted(candidates, key=lambda file: len(file.parts)), key=lambda file: len(file.parts)):
-        found = _read_any(list(level), refusals)
-        if found:
-            _require_one_data_set([part.files[0] for part in found], root)
-            return found
-    if has_sidecars:
-        return [read_sidecars(root, tree)]
-    if refusals:
-        raise refusals[0]
-    raise UserError(f"{root}: found no captions here. Add a table with the columns 'image' and 'caption'.")
+        _require_own_splits(files, root)
+        try:
+            parts = [read_file(file) for file in files]
+        except NotAnnotationsError:
+            if pattern is not _KNOWN[-1]:  # only `metadata` is also a name for files without captions
+                raise
+            continue
+        if parts and not any(author_of(part) in (Author.MODEL, Author.PROBABLY_MODEL) for part in parts):
+            return parts
+    return []
 
 
-def _read_any(files: list[Path], refusals: list[UserError]) -> list[Annotations]:
+def _read_nearest(files: list[Path], refusals: dict[Path, UserError]) -> tuple[list[Annotations], list[Annotations]]:
+    """The tables down to the first level that surely holds people's captions, and apart from them, likely results."""
+    tables: list[Annotations] = []
+    results: list[Annotations] = []
+    for _, level in groupby(sorted(files, key=lambda file: len(file.parts)), key=lambda file: len(file.parts)):
+        # Below a file of captions, a broken file that is not named like one is none of the data.
+        found = _read_any(list(level), refusals, lenient=bool(tables or results))
+        authors = [author_of(part) for part in found]
+        series = {_series(part) for part, author in zip(found, authors, strict=True) if author is Author.PEOPLE}
+        for part, author in zip(found, authors, strict=True):
+            if author is not Author.MODEL:  # `test.json` in the layout of a good `train.json` is no result
+                is_result = author is Author.PROBABLY_MODEL and _series(part) not in series
+                (results if is_result else tables).append(part)
+        if series:
+            break
+    return tables, results
+
+
+def _against_sidecars(
+    sidecars: Annotations, tables: list[Annotations], results: list[Annotations], root: Path
+) -> list[Annotations]:
+    """Text files beside the images win over results, but only the user can choose between them and a bare table."""
+    own = {stem_of(entry.name): entry.captions for entry in sidecars.entries if entry.captions}
+    if tables and all(own.get(stem_of(entry.name)) == entry.captions for part in tables for entry in part.entries):
+        return _passing_over(results, _one_data_set(tables, root), root)
+    if not tables and (not results or 2 * len(sidecars.sources) >= len(sidecars.entries)):
+        return _passing_over(results, [sidecars], root)
+    names = first_few([part.files[0].relative_to(root).as_posix() for part in tables + results])
+    raise UserError(
+        f"{root}: the captions could be in {names} or in the text files beside the images. "
+        "Name the file if you mean it, or else move it out of this folder."
+    )
+
+
+def _passing_over(results: list[Annotations], parts: list[Annotations], root: Path) -> list[Annotations]:
+    if results:
+        names = first_few([part.files[0].relative_to(root).as_posix() for part in results])
+        parts[0].notices.insert(0, f"Passed over what looks like a model's output: {names}.")
+    return parts
+
+
+def _read_any(
+    files: list[Path], refusals: dict[Path, UserError], guess: bool = False, lenient: bool = False
+) -> list[Annotations]:
     """Reads the files that hold captions. A faulty one that may be part of the data is never passed over."""
     found, refused = [], {}
     for file in files:
         try:
             if not is_split_list(file) and not is_feature_table(file):
-                found.append(read_file(file))
+                found.append(read_file(file, guess))
         except UserError as error:
-            may_be_notes = file.suffix.lower() == ".txt" and not _LIKELY.fullmatch(file.name.lower())
-            if not isinstance(error, NotAnnotationsError) and not may_be_notes:
+            may_be_other = lenient or guess or file.suffix.lower() == ".txt"
+            if not isinstance(error, NotAnnotationsError) and (
+                _LIKELY.fullmatch(file.name.lower()) or not may_be_other
+            ):
                 raise
             refused[file] = error
     siblings = {_without_split(part.files[0]) for part in found}
     for file, refusal in refused.items():
         if _without_split(file) in siblings:  # `val.csv` beside a good `train.csv`
             raise refusal
-        refusals.insert(0 if _LIKELY.fullmatch(file.name.lower()) else len(refusals), refusal)
+    refusals |= refused
     return found
+
+
+def _series(part: Annotations) -> tuple[object, ...]:
+    return _without_split(part.files[0]), part.titles
 
 
 def _without_split(file: Path) -> tuple[str, ...]:
     return tuple(word for word in words_of(file.name) if word not in SPLIT_WORDS)
 
 
-def _require_one_data_set(files: list[Path], root: Path) -> None:
+def _one_data_set(parts: list[Annotations], root: Path) -> list[Annotations]:
+    """A file that a model may have written joins others only if it has their layout and lies as deep as they do."""
+    files = [part.files[0] for part in parts]
+    _require_own_splits(files, root)
+    layouts = {(part.format, frozenset(part.titles), len(part.files[0].parts)) for part in parts}
+    if len(layouts) > 1 and any(author_of(part) is not Author.PEOPLE for part in parts):
+        raise _ambiguous(root, files)
+    return parts
+
+
+def _require_own_splits(files: list[Path], root: Path) -> None:
     """Several files belong together when each has its own split, or each describes its own folder."""
     splits = {split_in_name(file, root) for file in files}
     has_own_split = "" not in splits and len(splits) == len(files)
     has_own_folder = len({file.parent for file in files}) == len(files)
     if len(files) > 1 and not has_own_split and not (has_own_folder and all(f.stem == "metadata" for f in files)):
-        names = first_few([file.relative_to(root).as_posix() for file in files])
-        raise UserError(f"{root}: more than one file could hold the captions: {names}. Name the one that you mean.")
+        raise _ambiguous(root, files)
+
+
+def _ambiguous(root: Path, files: list[Path]) -> UserError:
+    names = first_few([file.relative_to(root).as_posix() for file in dict.fromkeys(files)])
+    return UserError(f"{root}: more than one file could hold the captions: {names}. Name the one that you mean.")
 
 
 def _first_image(karpathy_file: Path) -> str | None:

@@ -68,6 +68,7 @@ def split_by_lists(annotations: Annotations, folder: Path) -> None:
 def _apply_list(file: Path, annotations: Annotations, by_key: dict[str, list[Entry]]) -> None:
     split = split_in_name(file, file.parent)
     annotations.files.append(file)
+    annotations.sources.append(file)
     for number, line in enumerate(read_text(file).split("\n"), 1):
         name = normal_name(line)
         if not name or name.startswith("#"):

@@ -3,7 +3,20 @@
 from pathlib import Path
 
 from captionrl.images import is_image_name
-from datamodules.annotations.entries import Annotations, Collector, Entry, count, first_few, id_of, read_text, stem_of
+from datamodules.annotations.entries import (
+    MARKED,
+    Annotations,
+    Collector,
+    Entry,
+    change_notice,
+    count,
+    first_few,
+    id_of,
+    read_text,
+    remove_plain_markers,
+    stem_of,
+)
+from datamodules.annotations.given_splits import is_split_list
 
 
 def sidecar_names(names: list[str]) -> dict[str, str]:
@@ -17,20 +30,30 @@ def sidecar_names(names: list[str]) -> dict[str, str]:
 def read_sidecars(root: Path, tree: dict[str, list[str]]) -> Annotations:
     entries = []
     strays: list[str] = []
+    sources: list[Path] = []
+    marked = 0
     for folder, names in tree.items():
         texts = sidecar_names(names)
         for image in filter(is_image_name, names):
             name = Path(folder, image).relative_to(root).as_posix()
-            captions = _captions(Path(folder, texts[image])) if image in texts else []
+            captions: list[str] = []
+            if image in texts:
+                sources.append(Path(folder, texts[image]))
+                collector = _read_lines(sources[-1])
+                captions = collector.entries.popitem()[1].captions
+                marked += len(collector.changes.get(MARKED, ()))
             entries.append(Entry(id_of(name), name, captions, "", root / "*.txt", 1))
         if texts:
-            strays += sorted({name for name in names if name.lower().endswith(".txt")} - set(texts.values()))
+            others = sorted({name for name in names if name.lower().endswith(".txt")} - set(texts.values()))
+            strays += [name for name in others if Path(folder) != root or not is_split_list(root / name)]
     notices = [f"Skipped {count(len(strays), 'text file')} with no image: {first_few(strays)}."] if strays else []
-    return Annotations("text file beside each image", [], entries, notices)
+    if marked := marked + len(remove_plain_markers(entries)):
+        notices.append(f"{change_notice(MARKED, marked)}.")
+    return Annotations("text file beside each image", [], entries, notices, sources)
 
 
-def _captions(path: Path) -> list[str]:
+def _read_lines(path: Path) -> Collector:
     collector = Collector(path, "line")
     for number, line in enumerate(read_text(path).split("\n"), 1):
         collector.add(number, path.name, line)
-    return collector.entries.popitem()[1].captions
+    return collector

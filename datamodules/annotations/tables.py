@@ -1,34 +1,44 @@
-"""CSV, TSV, Kaggle's caption files and Flickr's token files."""
+"""CSV, TSV and Kaggle's caption files, with or without a header."""
 
-import ast
-import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import IMAGE_SUFFIXES, is_image_name
+from captionrl.images import is_image_name
+from datamodules.annotations.captions import FLAGGED, flag_keys, is_blank, truth
 from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
-from datamodules.annotations.entries import Annotations, Collector, NotAnnotationsError, quote, read_text
+from datamodules.annotations.entries import IMAGE_SUFFIX, Annotations, Collector, NotAnnotationsError, quote, read_text
+from datamodules.annotations.headerless import guess_columns
+from datamodules.annotations.split_columns import row_splits
+from datamodules.annotations.token_files import CAPTION_NUMBER, FIRST_TOKEN_LINE, NumberedNames, read_tokens
 
 _DELIMITERS = "\t,;|"
 _HEADER_WITHIN_LINES = 50
-_SUFFIX = "(?i:" + "|".join(map(re.escape, IMAGE_SUFFIXES)) + ")"
-_TOKEN_LINE = re.compile(r"\s*+([^\t]{1,500}?)#\d+(?:\s+(.*)|$)")
-_FIRST_TOKEN_LINE = re.compile(rf"\s*+[^\t,;|]{{1,500}}{_SUFFIX}#\d+\s")
-_BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{_SUFFIX}(?:#\d+)?"? *([{_DELIMITERS}])')
-_NAMES_A_FILE = re.compile(_SUFFIX)
-_CAPTION_NUMBER = re.compile(r"#\d+$")
+_BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{IMAGE_SUFFIX}(?:{CAPTION_NUMBER})?"? *([{_DELIMITERS}])')
+_NAMES_A_FILE = re.compile(IMAGE_SUFFIX)
+_FIRST_SPACE = re.compile(r"^ *(\S+) +", re.MULTILINE)
 
 
-def read_table(path: Path) -> Annotations:
-    """Passes over titles and notes until a line is a header, or is itself an image with its caption."""
+def read_table(path: Path, guess: bool = True) -> Annotations:
+    """`guess` also reads tables whose columns only their contents tell, which notes and label lists may resemble."""
     text = read_text(path)
+    try:
+        return _read_known_table(path, text)
+    except NotAnnotationsError:
+        if guess and (annotations := _read_by_contents(path, text)):
+            return annotations
+        raise
+
+
+def _read_known_table(path: Path, text: str) -> Annotations:
+    """Passes over titles and notes until a line is a header, or is itself an image with its caption."""
     collector = Collector(path, "line")
     start, above = 0, (1, "")
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
-        if _FIRST_TOKEN_LINE.match(line):
-            return _read_tokens(collector, text[start:], number)
+        if FIRST_TOKEN_LINE.match(line):
+            return read_tokens(collector, text[start:], number)
         if bare := _BARE_ROW.match(line):
             delimiter = bare[1]
             # With more cells, or under a header such as `image,label`, nothing says that these are captions.
@@ -36,7 +46,7 @@ def read_table(path: Path) -> Annotations:
                 raise _no_header(path, *above)
             if len(_cells(collector, line, delimiter)) != 2:
                 raise _no_header(path, number, line)
-            return _read_rows(collector, text[start:], number, delimiter, ["image", "caption"], Columns(0, (1,), None))
+            return _read_rows(collector, text[start:], number, delimiter, ["image", "caption"], Columns(0, (1,)))
         start += len(line) + 1
         for delimiter in _DELIMITERS:
             header = _cells(collector, line[:10_000], delimiter)
@@ -45,10 +55,37 @@ def read_table(path: Path) -> Annotations:
             except AmbiguousColumnsError as error:
                 raise collector.error(number, str(error)) from error
             if columns:
+                collector.titles = tuple(title.strip() for title in header)
                 return _read_rows(collector, text[start:], number + 1, delimiter, header, columns)
         if line.strip() and not line.startswith("#"):
             above = (number, line)
     raise _no_header(path, 1, text[:200].partition("\n")[0])
+
+
+def _read_by_contents(path: Path, text: str) -> Annotations | None:
+    collector = Collector(path, "line")
+    for separator in _DELIMITERS + " ":
+        if separator == " " and "\t" in text:
+            break
+        table, delimiter = (_FIRST_SPACE.sub("\\1\t", text), "\t") if separator == " " else (text, separator)
+        rows = (row for row in _rows(collector, table, delimiter, 1) if row[1] and not row[1][0].startswith("#"))
+        try:
+            # A title above the table has one cell.
+            first_rows = list(dropwhile(lambda row: len(row[1]) < 2, islice(rows, _HEADER_WITHIN_LINES)))
+        except UserError:  # the quotes do not fit this delimiter
+            continue
+        sample = [_with_prose_joined(cells) if separator in ",;" else cells for _, cells in first_rows]
+        if columns := guess_columns(sample, needs_digits=separator not in "\t|"):
+            header = [f"column {place}" for place in range(1, len(sample[0]) + 1)]
+            first_line = first_rows[0][0]
+            body = table.split("\n", first_line - 1)[-1]
+            return _read_rows(collector, body, first_line, delimiter, header, columns)
+    return None
+
+
+def _with_prose_joined(cells: list[str]) -> list[str]:
+    """The two cells of `id,A dog, running`."""
+    return [cells[0], "".join(cells[1:])] if cells[2:] and all(cell.startswith(" ") for cell in cells[2:]) else cells
 
 
 def _no_header(path: Path, number: int, line: str) -> NotAnnotationsError:
@@ -57,39 +94,31 @@ def _no_header(path: Path, number: int, line: str) -> NotAnnotationsError:
     )
 
 
-def _read_tokens(collector: Collector, text: str, first_line: int) -> Annotations:
-    for number, line in enumerate(text.split("\n"), first_line):
-        if token := _TOKEN_LINE.match(line):
-            caption = (token[2] or "").strip()
-            if "\t" in caption:
-                raise collector.error(number, "found a tab after the caption. A token file has two columns.")
-            collector.add(number, token[1], _unquoted(caption))
-        elif line.strip() and not line.startswith("#"):
-            raise collector.error(number, f"expected 'image.jpg#0', a tab and a caption, but found {quote(line)}.")
-    return collector.finish("Flickr tokens")
-
-
-def _unquoted(caption: str) -> str:
-    """Undoes the quoting that a spreadsheet adds. Flickr's own quotes stand between spaces and stay."""
-    quoted = re.fullmatch(r'"(?! )((?:[^"]++|"")*+)"', caption) if caption.startswith('"') else None
-    return quoted[1].replace('""', '"') if quoted else caption
-
-
 def _read_rows(
     collector: Collector, text: str, first_line: int, delimiter: str, header: list[str], columns: Columns
 ) -> Annotations:
     image_title = header[columns.image].strip().lower()
+    numbers, rows = [], []
     for number, cells in _rows(collector, text, delimiter, first_line):
         if not cells or (cells[0].startswith("#") and _is_comment(cells, columns)):
             continue
         if len(cells) != len(header):
             cells = _fitted(collector, number, cells, delimiter, header, columns)
-        name = cells[columns.image].strip()
-        if name.lstrip("\ufeff").lower() == image_title:  # the header again, where files were joined
-            continue
-        captions = [caption for place in columns.captions if cells[place] for caption in _listed(cells[place])] or [""]
-        split = None if columns.split is None else cells[columns.split]
-        collector.add(number, _CAPTION_NUMBER.sub("", name) if "#" in name else name, captions, split)
+        if cells[columns.image].strip().lstrip("\ufeff").lower() != image_title:  # joined files repeat the header
+            numbers.append(number)
+            rows.append(cells)
+    others = {
+        title.strip() if header.count(title) == 1 else f"{title.strip()} (column {place + 1})": [r[place] for r in rows]
+        for place, title in enumerate(header)
+        if place != columns.image and place not in columns.captions
+    }
+    names, flags = NumberedNames(collector), flag_keys(tuple(header))
+    for number, cells, split in zip(numbers, rows, row_splits(collector, numbers, others), strict=True):
+        name = names.image(number, cells[columns.image].strip())
+        alias = None if columns.image_id is None else cells[columns.image_id]
+        is_flagged = bool(flags) and any(truth(cells[place]) for place in flags)
+        for cell in [cells[place] for place in columns.captions if cells[place]] or [""]:
+            collector.add(number, name, FLAGGED if is_flagged else cell, split, alias=alias)
     # Among names of files, anything else is a total, a footnote or the rest of a broken line.
     strays = [entry for entry in collector.entries.values() if not _NAMES_A_FILE.search(entry.name)]
     if 0 < len(strays) < len(collector.entries) / 2:
@@ -98,7 +127,9 @@ def _read_rows(
 
 
 def _is_comment(cells: list[str], columns: Columns) -> bool:
-    """A row that starts with `#` may also be a caption that starts with a hashtag."""
+    """A row that starts with `#` may also be a caption that starts with a hashtag, or a spreadsheet's `#N/A`."""
+    if is_blank(cells[0]) and len(cells) > 1:
+        return False
     name = cells[columns.image].strip() if columns.image < len(cells) else ""
     return not (is_image_name(name) or name.isdecimal()) and (columns.image == 0 or not name)
 
@@ -129,20 +160,6 @@ def _fitted(
     return padded
 
 
-def _listed(cell: str) -> list[str]:
-    """The captions in a cell: one, or a list as JSON or pandas writes it."""
-    text = cell.strip()
-    if text.startswith("[") and text.endswith("]") and len(text) < 1_000_000:
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(text)
-            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
-                continue
-            if isinstance(value, list) and all(isinstance(item, str) for item in value):
-                return value
-    return [cell]
-
-
 def _cells(collector: Collector, line: str, delimiter: str) -> list[str]:
     """The cells of a line that may be no row at all."""
     try:
@@ -159,7 +176,8 @@ def _rows(collector: Collector, text: str, delimiter: str, number: int) -> Itera
     """
     separator = re.escape(delimiter)
     cell_pattern = re.compile(rf' *+"((?:[^"]++|"")*+)" *+(?={separator}|\n|\Z)|[^{separator}\n]*+')
-    holds_a_row = re.compile(rf"\n.*{_SUFFIX} *(?:{separator}|$)|{separator}[^\n{separator}]*{_SUFFIX} *\n", re.M)
+    suffix = IMAGE_SUFFIX
+    holds_a_row = re.compile(rf"\n.*{suffix} *(?:{separator}|$)|{separator}[^\n{separator}]*{suffix} *\n", re.M)
     start = 0
     while start < len(text):
         end = _line_end(text, start)

@@ -62,7 +62,7 @@ def test_other_layouts(write, text):
         ('{"image": "a.jpg", "caption": "x"}\n\n{"image": "b.jpg", "capt', "line 3: this is not valid JSON"),
         ('{"image": "a.jpg", "caption": "x"}\n\n{"image": "b.jpg"}', "line 3: expected the keys"),
         ([{"image": "a.jpg", "caption": 3}], "entry 1: a caption must be text"),
-        ([{"image": ["a.jpg"], "caption": "x"}], "entry 1: an image must be named"),
+        ([{"image": True, "caption": "x"}], "entry 1: an image must be named"),
         ({"images": [{"id": 1}], "annotations": [{"image_id": 2, "caption": "x"}]}, "annotation 1: the image id 2"),
         ({"annotations": [{"image_id": 1, "bbox": []}]}, "Use COCO's captions file"),
         ({"images": [{"filename": "a.jpg", "sentences": []}, {"filename": "b.jpg"}]}, "image 2: .* 'sentences'"),

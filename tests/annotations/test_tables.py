@@ -74,7 +74,7 @@ def test_empty_cells_never_become_words(write):
         ("image,caption\na.jpg,A dog\n,A hound\n", "line 3: the image's name is empty"),
         ("image,text,comment\na.jpg,A dog,blurred\n", "line 1: 'text' and 'comment' could each"),
         ("Title\nimage,label\na.jpg,dog\n", "line 2: expected a header"),
-        ("a.jpg,A dog,train\n", "line 1: expected a header"),
+        ("a.jpg,A dog,A hound\n", "line 1: expected a header"),
         ("image,caption,split\na.jpg,A dog,trian\n", "line 2: the split is 'trian'"),
         ("image,caption,split\na.jpg,x,train\na.jpg,y,test\n", "line 3: 'a.jpg' is in both the train and the test"),
         ("image,caption,split\na.jpg,x,train\nb.jpg,y,\n", "line 3: 'b.jpg' has no split"),
