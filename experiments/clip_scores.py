@@ -14,13 +14,12 @@ from captionrl.errors import UserError
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.scores import IMAGE_METRICS, Scores
 from captionrl.progress import track
-from datamodules.annotations import read_annotations
-from datamodules.annotations.entries import count, first_few
+from datamodules.annotations.entries import Entry, count, first_few
 from datamodules.clip_store import StoredClip, stored_clip
 from datamodules.digests import content_digests
 from datamodules.extraction import Share
 from datamodules.locating import locate_images, search_roots
-from datamodules.records import ImageFiles, ImageRecord, require_images
+from datamodules.records import ImageFiles, require_images
 from datamodules.sources import DEFAULT_CACHE_DIR
 
 IMAGES_AT_ONCE = 128
@@ -68,10 +67,8 @@ class ClipJudge:
         return values
 
 
-def find_image_files(references: Path, records: Sequence[ImageRecord]) -> ImageFiles:
-    """The files of these records out of `references`. The other images need not be there."""
-    by_id = {entry.id: entry for entry in read_annotations(references).entries}
-    entries = [by_id[record.id] for record in records]
+def find_image_files(references: Path, entries: list[Entry]) -> ImageFiles:
+    """The files of these entries out of `references`. The other images need not be there."""
     for root in search_roots(references.absolute()):
         if any(found := locate_images(entries, root)):
             break

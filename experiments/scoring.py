@@ -1,19 +1,19 @@
 """What `captionrl score` does: scoring a results file against a file or folder of references."""
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import asdict, dataclass
-from functools import cache, partial
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
-from captionrl.files import atomic_write, write_json
+from captionrl.files import atomic_write, refuse_to_overwrite, write_json
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
 from captionrl.metrics.scores import DEFAULT_METRICS, IMAGE_METRICS, Scores, parse_metrics, score_captions, text_metrics
-from datamodules.annotations import collection_paused, read_references
-from datamodules.annotations.entries import SPLIT_WORDS, count, first_few
-from datamodules.records import ImageRecord
-from experiments.predictions import captions_by_id
+from datamodules.annotations import collection_paused, read_annotations, records_of
+from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
+from datamodules.records import ImageFiles, ImageRecord
+from experiments.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
 lazy from experiments.clip_scores import ClipJudge, find_image_files  # text alone does not wait for these imports
 
@@ -26,6 +26,7 @@ class FileScores:
     against: dict[str, float]  # the second file's corpus scores, if there is one
     comparison: dict[str, Difference]  # this file minus the second
     notes: list[str]
+    inputs: list[Path] = field(default_factory=list, repr=False)  # the files that were read, and the images
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -47,24 +48,31 @@ def score_files(
     """Score a results file in COCO's layout against any annotations that `captionrl inspect` reads.
 
     Every reference image of `split` needs exactly one prediction. Without `split`, that goes for each split that has
-    any prediction. `subset` scores only the images that have one. `against` is a second results file for the same
+    any prediction. `subset` scores only the images that have both. `against` is a second results file for the same
     images, compared by a paired bootstrap. `metrics` is as in `captionrl.metrics.score_captions`, and may also name
     clipscore and refclipscore, for which the images must lie where training would find them.
     """
     metrics = parse_metrics(metrics, with_images=True)
     with collection_paused():
-        records = read_references(Path(references_path))
-        captions = captions_by_id(Path(predictions_path), records)
+        results_files = [Path(path) for path in (predictions_path, against) if path is not None]
+        annotations = read_annotations(Path(references_path), results_files)
+        records = records_of(annotations)
+        finder = ImageFinder(records, annotations.entries)
+        matched = match_predictions(Path(predictions_path), finder, subset)
+        captions = matched.captions
         chosen, notes = _choose_images(records, captions, split)
+        notes = annotations.notices + matched.notes + notes
         if subset:
             chosen, notes = _only_predicted(chosen, captions, notes)
         _require_all(chosen, captions, predictions_path, "Add them, or score only the others with --subset.")
         rivals = {}
         if against is not None:
-            rivals = captions_by_id(Path(against), records)
+            rival = match_predictions(Path(against), finder, subset)
+            rivals, notes = rival.captions, notes + [note for note in rival.notes if note not in notes]
             _require_all(chosen, rivals, against, "A comparison needs the same images in both files.")
 
-        score = _scorer(chosen, metrics, Path(references_path))
+        inputs = [*results_files, *annotations.sources, *(record.path for record in records)]
+        score = _scorer(chosen, metrics, _image_files(Path(references_path), annotations.entries, chosen, inputs))
         scores = score(captions)
         result = FileScores(
             corpus=scores.corpus,
@@ -76,6 +84,7 @@ def score_files(
             against={},
             comparison={},
             notes=notes + scores.notes,
+            inputs=inputs,
         )
         if against is not None:
             rival_scores = score(rivals)
@@ -84,11 +93,28 @@ def score_files(
     return result
 
 
-def _scorer(records: list[ImageRecord], metrics: list[str], source: Path) -> Callable[[dict[int | str, str]], Scores]:
-    """Scores captions by image id. CLIP is loaded and the images are found once, however many files are scored."""
-    references, judge = [record.captions for record in records], None
-    if with_images := [metric for metric in metrics if metric in IMAGE_METRICS]:
-        judge, find_files = ClipJudge(with_images), cache(partial(find_image_files, source, records))
+def _image_files(
+    source: Path, entries: list[Entry], records: list[ImageRecord], inputs: list[Path]
+) -> Callable[[], ImageFiles]:
+    """Finds the records' images when first called, and adds them to `inputs`."""
+
+    @cache
+    def find() -> ImageFiles:
+        by_id = {entry.id: entry for entry in entries}
+        files = find_image_files(source, [by_id[record.id] for record in records])
+        inputs.extend(files.paths)
+        return files
+
+    return find
+
+
+def _scorer(
+    records: list[ImageRecord], metrics: list[str], find_files: Callable[[], ImageFiles]
+) -> Callable[[dict[int | str, str]], Scores]:
+    """Scores captions by image id. CLIP is loaded once, however many files are scored."""
+    references = [record.captions for record in records]
+    with_images = [metric for metric in metrics if metric in IMAGE_METRICS]
+    judge = ClipJudge(with_images) if with_images else None
 
     def score(by_id: dict[int | str, str]) -> Scores:
         captions = [by_id[record.id] for record in records]
@@ -143,6 +169,7 @@ def _require_all(records: list[ImageRecord], predicted: Collection[int | str], p
 def write_per_image(scores: FileScores, path: Path | str) -> None:
     """Write each image's id, caption and scores: as JSON if the name ends in `.json`, else as CSV."""
     path = Path(path)
+    refuse_to_overwrite(path, scores.inputs, "--per-image")
     rows = [{"image_id": image, "caption": scores.captions[image], **row} for image, row in scores.per_image.items()]
     try:
         if path.suffix.lower() == ".json":

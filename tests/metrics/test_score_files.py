@@ -79,8 +79,9 @@ def test_faulty_images_are_named(images, options, message, write, references):
     [
         ("", "not valid JSON"),
         ("[]", "no list of predictions"),
-        ('[{"id": 42, "text": "a dog"}]', "entry 1: found"),
+        ('[{"id": 42, "label": "a dog"}]', "entry 1: found"),
         ('[{"image_id": 42, "caption": null}]', "must be text, not None"),
+        ('[{"id": 42, "pred": "a", "prediction": "b"}]', "'pred', 'prediction' could each"),
         ('[{"image_id": true, "caption": "a dog"}]', "not by True"),
         ('[{"image": "a.jpg", "caption": ["a dog"]}]', "predictions before the references"),
         (json.dumps(results([42], ["a " * 6000])), "over the limit"),
@@ -106,6 +107,95 @@ def test_files_are_matched_by_stem_or_by_enough_of_their_path(write):
     assert scores.captions == dict(zip(names, CAPTIONS, strict=True))
     with pytest.raises(UserError, match="fits more than one reference"):
         score_files(write("results.json", results(["1.jpg"])), references)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        [{"image_name": 42 + n, "prediction": text} for n, text in enumerate(CAPTIONS)],
+        [{"ID": 42 + n, "generated_caption": text, "caption": "by a person"} for n, text in enumerate(CAPTIONS)],
+        {"results": [{"img_id": 42 + n, "output": text} for n, text in enumerate(CAPTIONS)]},
+        {42 + n: text for n, text in enumerate(CAPTIONS)},
+        {42 + n: [{"caption": text}] for n, text in enumerate(CAPTIONS)},
+        results([42, 43, 44], [f"startseq {text} endseq" for text in CAPTIONS]),
+        results([42, 43, 44], [f"start {text} end" for text in CAPTIONS]),
+    ],
+)
+def test_other_layouts_of_results(content, write, references):
+    assert score_files(write("results.json", content), references).corpus == EXPECTED.corpus
+
+
+def test_results_as_json_lines(tmp_path, references):
+    (tmp_path / "results.jsonl").write_text("\n".join(map(json.dumps, results([42, 43, 44]))))
+    assert score_files(tmp_path / "results.jsonl", references).corpus == EXPECTED.corpus
+
+
+@pytest.mark.parametrize("ids", [["x-1", "x-2", "x-3"], [10**20, 10**20 + 1, 10**20 + 2], ["007", "008", "009"]])
+def test_predictions_may_use_any_id_that_the_references_give(ids, write):
+    pairs = [(image, f"{n}.png", IMAGES[42 + n][1]) for n, image in enumerate(ids)]
+    coco = {
+        "images": [{"id": image, "file_name": file} for image, file, _ in pairs],
+        "annotations": [{"image_id": image, "caption": text} for image, _, text in pairs],
+    }
+    rows = [{"image_id": image, "file_name": file, "caption": text} for image, file, text in pairs]
+    keyed = {image: {"file_name": file, "caption": text} for image, file, text in pairs}
+    for layout in (coco, rows, keyed):
+        for names in (ids, ["0.png", "1.png", "2.png"]):
+            assert score_files(write("a.json", results(names)), write("b.json", layout)).corpus == EXPECTED.corpus
+
+
+def test_a_row_number_is_not_an_images_id(write):
+    rows = [{"id": n, "image": f"{name}.jpg", "caption": "A dog"} for n, name in enumerate("abc")]
+    with pytest.raises(UserError, match="3 images not in the references"):
+        score_files(write("a.json", results([0, 1, 2])), write("b.json", rows), subset=True)
+
+
+def test_subset_leaves_out_predictions_without_references(write, references):
+    predictions = write("results.json", results([42, 43, 44, 99]))
+    with pytest.raises(UserError, match="add --subset"):
+        score_files(predictions, references)
+    scores = score_files(predictions, references, subset=True, against=predictions)
+    assert scores.corpus == scores.against == EXPECTED.corpus
+    assert scores.notes[0] == "Left out 1 prediction with no references: '99'."
+
+
+def test_what_the_readers_changed_is_reported(write):
+    references = write("b.json", results([1, 2], ["<s> a dog </s>", "a cat"]))
+    (note,) = score_files(write("a.json", results([1, 2])), references).notes
+    assert note == "Removed start and end markers from 1 caption in b.json, first at entry 1."
+
+
+def test_file_names_match_in_either_unicode_form(write):
+    references = write("b.json", {"cafe\u0301.jpg": "a cup", "b.jpg": "a cat"})
+    assert len(score_files(write("a.json", results(["caf\xe9.jpg", "b.jpg"])), references).captions) == 2
+
+
+def test_predictions_are_never_the_references(write, tmp_path):
+    first, second = (write(name, results(["a.jpg", "b.jpg"], key="image")) for name in ("a.json", "b.json"))
+    with pytest.raises(UserError, match="found no captions here"):
+        score_files(first, tmp_path, against=second)
+    with pytest.raises(UserError, match="both predictions and references"):
+        score_files(first, second, against=second)
+
+
+@pytest.mark.parametrize("name", ["one.json", "two.json", "a.txt", "a.jpg", "test.txt", "link.csv"])
+def test_per_image_never_overwrites_what_was_read(name, write, tmp_path):
+    for file, text in {"a.jpg": "", "a.txt": "A dog", "b.jpg": "", "b.txt": "A cat", "test.txt": "a.jpg"}.items():
+        (tmp_path / file).write_text(text)
+    (tmp_path / "link.csv").symlink_to(tmp_path / "b.txt")
+    first, second = (write(file, results(["a.jpg"])) for file in ("one.json", "two.json"))
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(UserError, match="Name another file with --per-image"):
+        write_per_image(score_files(first, tmp_path, against=second), tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_per_image_keeps_the_annotations_and_replaces_its_own_file(write, references, tmp_path):
+    predictions = write("results.json", results([42, 43, 44]))
+    for _ in range(2):
+        write_per_image(scores := score_files(predictions, tmp_path), tmp_path / "each.csv")
+    with pytest.raises(UserError, match="a file that this command reads"):
+        write_per_image(scores, references)
 
 
 def test_comparing_two_files(write, references):
