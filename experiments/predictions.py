@@ -34,9 +34,9 @@ _CAPTION_KEYS = (
     re.compile(
         r"(pred|predicted|prediction|gen|generated|generation|hyp|hypothesis|candidate)(caption|text|report)?s?"
     ),
-    re.compile(r"captions?"),
+    re.compile(r"caption"),
     re.compile(r"(model)?(output|answer|response|result)(caption|text)?"),
-    re.compile(r"text|sentence|description|report"),
+    re.compile(r"captions|text|sentence|description|report"),
 )
 
 
@@ -83,6 +83,12 @@ def _predictions(path: Path, entries: list[Any]) -> list[tuple[str, str]]:
     return [_prediction(entry, f"{path}, entry {number}") for number, entry in enumerate(entries, 1)]
 
 
+def _keys_of(entry: dict[str, Any]) -> tuple[str | None, list[str]]:
+    """Beside a `caption`, only text can be the prediction: a `pred` may be a score, and `candidates` a list."""
+    others = [key for key, value in entry.items() if not isinstance(value, str)] if "caption" in entry else ()
+    return _keys(tuple(key for key in entry if key not in others or not _CAPTION_KEYS[0].fullmatch(plain_name(key))))
+
+
 @lru_cache(maxsize=64)
 def _keys(keys: tuple[str, ...]) -> tuple[str | None, list[str]]:
     """The key of the image, and the keys that could hold the caption."""
@@ -93,7 +99,7 @@ def _keys(keys: tuple[str, ...]) -> tuple[str | None, list[str]]:
 
 
 def _prediction(entry: object, place: str) -> tuple[str, str]:
-    image_key, caption_keys = _keys(tuple(entry)) if isinstance(entry, dict) else (None, [])
+    image_key, caption_keys = _keys_of(entry) if isinstance(entry, dict) else (None, [])
     if not isinstance(entry, dict) or image_key is None or not caption_keys:
         raise UserError(f"{place}: found {quote(entry)}. {_LAYOUT}")
     if len(caption_keys) > 1:
@@ -149,7 +155,7 @@ def match_predictions(path: Path, finder: ImageFinder, subset: bool = False) -> 
     notes = []
     if unknown:
         notes.append(f"Left out {count(len(unknown), 'prediction')} with no references: {first_few(unknown)}.")
-    if "caption" in entries[0] and (key := _keys(tuple(entries[0]))[1][0]) != "caption":
+    if "caption" in entries[0] and (key := _keys_of(entries[0])[1][0]) != "caption":
         notes.append(f"Scored {quote(key)} in {path.name}, and not its 'caption'.")
     return _without_markers(Matched(captions, notes), path)
 

@@ -12,7 +12,7 @@ from datamodules.annotations.json_files import read_json
 from datamodules.annotations.model_output import Author, author_of, walk_data
 from datamodules.annotations.sidecars import read_sidecars, sidecar_names
 from datamodules.annotations.tables import read_table
-from datamodules.ready_features import is_feature_table
+from datamodules.ready_features import feature_key, is_feature_table
 
 type Tree = dict[str, list[str]]  # each folder's file names
 
@@ -30,7 +30,7 @@ _KNOWN = (
 )
 _NEVER = re.compile(r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|~\$).*")
 _LIKELY = re.compile(r".*(caption|annotation|train|val|test).*")
-_NAMED_AS_CAPTIONS = re.compile(r"caption|annotation", re.IGNORECASE)
+_USUAL_WORDS = {"caption", "captions", "annotation", "annotations", "metadata", "references", *SPLIT_WORDS}
 
 
 def read_file(path: Path, guess: bool = True) -> Annotations:
@@ -61,17 +61,14 @@ def read_folder(root: Path, predictions: Sequence[Path] = ()) -> list[Annotation
 
     refusals: dict[Path, UserError] = {}
     tables, results = _read_nearest(candidates, refusals)
-    if tables and all(author_of(part) is Author.PEOPLE for part in tables):
+    if tables and all(author_of(part) is Author.PEOPLE and (_is_usual(part) or not has_sidecars) for part in tables):
         return _passing_over(results, _one_data_set(tables, root), root)
     if has_sidecars:
         return _against_sidecars(read_sidecars(root, tree), tables, results, root)
     if not (tables or results):
-        tables = [part for part in _read_any(list(refusals), {}, guess=True) if author_of(part) is not Author.MODEL]
-    elif not any(author_of(part) is Author.PEOPLE for part in tables):
-        # What may be model output does not stand in for a file of captions that was refused.
-        refused = [file for file in refusals if _NAMED_AS_CAPTIONS.search(file.name) and file.stat().st_size]
-        if rivals := refused + [part.files[0] for part in _read_any(list(refusals), {}, guess=True)]:
-            raise _ambiguous(root, [part.files[0] for part in tables + results] + rivals)
+        tables = _read_any(list(refusals), {}, guess=True)
+    elif rivals := _refused_rivals(tables, results, list(refusals)):
+        raise _ambiguous(root, [part.files[0] for part in tables + results] + rivals)
     if tables or results:
         return _one_data_set(sorted(tables + results, key=lambda part: candidates.index(part.files[0])), root)
     if refusals:
@@ -113,6 +110,21 @@ def _read_nearest(files: list[Path], refusals: dict[Path, UserError]) -> tuple[l
         if series:
             break
     return tables, results
+
+
+def _is_usual(part: Annotations) -> bool:
+    """`captions_blip.csv` with one caption for each image may be a model's. `captions.csv` is taken to be the data."""
+    has_more = any(entry.split or len(entry.captions) > 1 for entry in part.entries)
+    return has_more or _USUAL_WORDS.issuperset(words_of(part.files[0].stem))
+
+
+def _refused_rivals(tables: list[Annotations], results: list[Annotations], refused: list[Path]) -> list[Path]:
+    """Refused files that may be the real captions, for which a model's output must not stand in."""
+    words = ("caption", "annotation") if results else ("caption",)
+    named = [file for file in refused if any(word in file.name.lower() for word in words) and file.stat().st_size]
+    images = {feature_key(entry.name) for part in tables + results for entry in part.entries}
+    guessed = _read_any(refused, {}, guess=True)
+    return named + [part.files[0] for part in guessed if any(feature_key(e.name) in images for e in part.entries)]
 
 
 def _against_sidecars(

@@ -81,6 +81,7 @@ def test_what_may_be_output_is_named_and_not_chosen(data, write, root, name, con
 def test_a_list_of_ones_own_is_read_when_there_is_no_other(write, root, key, indent):
     write("mine.json", json.dumps(rows(key, "By a person"), indent=indent))
     write("more/broken.json", "{")
+    write("classes.txt", "n01\tgreat white shark\n")
     assert [entry.captions for entry in read_annotations(root).entries] == [["By a person"]] * 3
     write("other.json", RESULTS)
     with pytest.raises(UserError, match=r"'mine\.json', 'other\.json'"):
@@ -88,13 +89,23 @@ def test_a_list_of_ones_own_is_read_when_there_is_no_other(write, root, key, ind
 
 
 @pytest.mark.parametrize(
-    "files", [{"captions.csv": "image,captoin\na.jpg,A dog\n"}, {"ids.tsv": "S1\tA dog\n"}, {"a.txt": "A dog"}]
+    "files", [{"captions.csv": "image,captoin\na.jpg,A dog\n"}, {"ids.tsv": "a\tA dog\n"}, {"a.txt": "A dog"}]
 )
 def test_results_do_not_stand_in_for_faulty_or_few_captions(write, root, files):
     for name, content in {**files, **dict.fromkeys(NAMES, ""), "f.json": RESULTS}.items():
         write(name, content)
     with pytest.raises(UserError, match=r"could .*'f\.json'"):
         read_annotations(root)
+
+
+def test_only_a_table_with_a_usual_name_wins_over_text_files(write, root):
+    for name in NAMES:
+        write(name)
+        write(f"{name}.txt", "0 0.5 0.5 0.1 0.1")
+    table = write("captions_blip.csv", TABLE)
+    with pytest.raises(UserError, match=r"could be in 'captions_blip\.csv' or in the text files"):
+        read_annotations(root)
+    assert [table.rename(root / "captions.csv")] == read_annotations(root).files
 
 
 def test_a_split_with_one_caption_each_is_no_result(write, root):

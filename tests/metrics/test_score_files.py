@@ -114,6 +114,7 @@ def test_files_are_matched_by_stem_or_by_enough_of_their_path(write):
     [
         [{"image_name": 42 + n, "prediction": text} for n, text in enumerate(CAPTIONS)],
         [{"ID": 42 + n, "generated_caption": text, "caption": "by a person"} for n, text in enumerate(CAPTIONS)],
+        [entry | {"pred": 0.9, "candidates": ["x"], "captions": ["y"]} for entry in results([42, 43, 44])],
         {"results": [{"img_id": 42 + n, "output": text} for n, text in enumerate(CAPTIONS)]},
         {42 + n: text for n, text in enumerate(CAPTIONS)},
         {42 + n: [{"caption": text}] for n, text in enumerate(CAPTIONS)},
