@@ -1,5 +1,6 @@
 """A data set's captions as token ids, with the vocabulary and the IDF table of its training split."""
 
+import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,13 +16,14 @@ from torch import Tensor
 import captionrl.metrics.cider
 import captionrl.text
 from captionrl.decoding.settings import LENGTH_LIMIT
-from captionrl.files import atomic_write, file_digest, value_digest
+from captionrl.files import file_digest, value_digest
 from captionrl.metrics.cider import IdfTable
 from captionrl.networks.reader import known_words
 from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
 from captionrl.text.vocabulary import Vocabulary
 from datamodules.annotations import collection_paused
+from datamodules.cache_files import read_cached, write_cached
 from datamodules.records import ImageRecord
 
 LENGTH_QUANTILE = 0.99  # of the training captions, which sets how long a generated one may be
@@ -47,14 +49,15 @@ class Corpus:
         digest = value_digest([[image.split for image in images], [image.captions for image in images]])
         sources = [*Path(captionrl.text.__file__).parent.glob("*.py"), captionrl.metrics.cider.__file__, __file__]
         key = value_digest([digest, min_count, sorted(file_digest(Path(str(source))) for source in sources)])
-        path = cache_dir / "text" / f"{key}.pt"
-        if path.exists():
-            stored: dict[str, Any] = torch.load(path, weights_only=True)
+        path = cache_dir / "text" / f"{key}.cache"
+        if cached := read_cached(path):
+            stored: dict[str, Any] = torch.load(io.BytesIO(cached), weights_only=True)
             return cls(Vocabulary(**stored.pop("vocabulary")), **stored)
         with collection_paused():
             corpus = cls.build(images, min_count, digest)
-        with atomic_write(path) as file:
-            torch.save(vars(corpus) | {"vocabulary": asdict(corpus.vocabulary)}, file)
+        saved = io.BytesIO()
+        torch.save(vars(corpus) | {"vocabulary": asdict(corpus.vocabulary)}, saved)
+        write_cached(path, saved.getvalue())
         return corpus
 
     @classmethod

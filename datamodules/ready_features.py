@@ -1,21 +1,20 @@
 """Features that were extracted elsewhere: bottom-up TSV files, or one NumPy file for each image."""
 
 import base64
-import json
 import re
 import unicodedata
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from captionrl.errors import UserError
-from captionrl.files import value_digest, write_json
+from captionrl.files import value_digest
 from captionrl.images import is_image_name
+from datamodules.cache_files import read_cached_json, stamp_of, write_cached_json
 from datamodules.records import ImageRecord
 
 ARRAY_SUFFIXES = (".npy", ".npz")
@@ -68,13 +67,11 @@ def is_feature_table(path: Path) -> bool:
 
 def table_keys(path: Path, cache_dir: Path) -> list[str]:
     """The keys of the images in a table. They are cached, since COCO's tables are tens of gigabytes."""
-    status = path.stat()
-    cached = cache_dir / "feature-tables" / f"{value_digest([str(path), status.st_size, status.st_mtime_ns])}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(cached.read_bytes())
-    keys = [key for _, key, _ in _table_rows(path)]
-    with suppress(OSError):  # without the cache, the next run only starts later
-        write_json(cached, keys)
+    cached = cache_dir / "feature-tables" / f"{value_digest([str(path), stamp_of(path.stat())])}.cache"
+    keys: list[str] | None = read_cached_json(cached)
+    if keys is None:
+        keys = [key for _, key, _ in _table_rows(path)]
+        write_cached_json(cached, keys)
     return keys
 
 

@@ -1,13 +1,18 @@
 """Generated scenes: one to three shapes of one colour, on one side of the picture, with five captions each."""
 
+import io
 import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from captionrl.files import atomic_write, file_digest
+from captionrl.files import file_digest, naming_failures
+from captionrl.progress import notice
+from datamodules.cache_files import read_cached_json, write_cached_json
+from datamodules.digests import content_digests
 
 SCENES = "scenes"
 SIDE = 128
@@ -35,20 +40,45 @@ WORDINGS = (
 
 
 def write_scenes(cache_dir: Path, count: int) -> Path:
-    """The folder of `count` scenes, drawn if it is not there yet. An eighth each is for validation and for test."""
+    """The folder of `count` scenes, drawn if it is missing or damaged. An eighth each is for validation and test."""
     folder = cache_dir / SCENES / f"{count}-{file_digest(Path(__file__))[:8]}"
+    manifest = folder.with_suffix(".cache")  # each file's digest
+    if _is_sound(folder, manifest, cache_dir):
+        return folder
     (folder / "images").mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
-        if not (folder / "metadata.jsonl").exists():
-            lines = []
-            for number in range(count):
-                image, captions = draw_scene(random.Random(number))
-                name, split = f"images/{number:05}.png", {1: "val", 2: "test"}.get(number % 8, "train")
-                image.save(folder / name)
-                lines.append(json.dumps({"file_name": name, "caption": captions, "split": split}) + "\n")
-            with atomic_write(folder / "metadata.jsonl") as file:  # last, so it vouches for the images
-                file.write("".join(lines).encode())
+        if _is_sound(folder, manifest, cache_dir):  # another process drew them in the meantime
+            return folder
+        if manifest.exists():
+            notice(f"Some scenes in {folder} are damaged, so they are drawn again.")
+        digests = {}
+        for name, contents in _scene_files(count):
+            path = folder / name
+            if not path.exists() or path.read_bytes() != contents:  # another process may be reading the sound ones
+                with naming_failures(path):
+                    path.write_bytes(contents)
+            digests[name] = file_digest(path)
+        write_cached_json(manifest, digests)
     return folder
+
+
+def _is_sound(folder: Path, manifest: Path, cache_dir: Path) -> bool:
+    digests: dict[str, str] = read_cached_json(manifest) or {}
+    try:
+        return bool(digests) and content_digests([folder / name for name in digests], cache_dir) == [*digests.values()]
+    except FileNotFoundError:
+        return False
+
+
+def _scene_files(count: int) -> Iterator[tuple[str, bytes]]:
+    lines = []
+    for number in range(count):
+        image, captions = draw_scene(random.Random(number))
+        name, split = f"images/{number:05}.png", {1: "val", 2: "test"}.get(number % 8, "train")
+        image.save(encoded := io.BytesIO(), "PNG")
+        yield name, encoded.getvalue()
+        lines.append(json.dumps({"file_name": name, "caption": captions, "split": split}) + "\n")
+    yield "metadata.jsonl", "".join(lines).encode()
 
 
 def draw_scene(rng: random.Random) -> tuple[Image.Image, list[str]]:
