@@ -38,8 +38,8 @@ def extract(
     share: Share,
 ) -> dict[str, str]:
     """Extract this process's share of `images`, by digest. Returns the reason for each one that cannot be read."""
-    present = set.intersection(*(store.digests(level) for level in levels))
-    lacking = {digest: image for digest, image in images.items() if digest not in present}
+    absent = {digest for level in levels for digest in store.lacking(level, images)}
+    lacking = {digest: image for digest, image in images.items() if digest in absent}
     # Shares follow from the digest, so they do not depend on how far the other ranks have come.
     mine = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
     if not mine:

@@ -1,36 +1,34 @@
-"""Image features on disk: memory-mapped, append-only, and found by the digest of the image's bytes.
+"""Image features on disk: append-only, checked for damage, and found by the digest of the image's bytes.
 
-Each level is two files. `LEVEL.f16` holds the vectors, and `LEVEL.index` one record per image. A record is written
-only after its vectors are on the disk, so whatever the index lists is whole, however a writer ended.
+A damaged image counts as one that the store lacks, so whoever needs it extracts it again.
 """
 
 import json
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 from torch import Tensor
 
 from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
-from captionrl.features import Level
-from captionrl.files import naming_failures, value_digest, write_json
+from captionrl.files import value_digest, write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
+from captionrl.progress import notice
+from datamodules.store_level import SUFFIXES, SUMMED, VALUE, StoredLevel
+from datamodules.store_reader import LevelReader, damaged_in_use
 
-RECORD = np.dtype([("digest", "S32"), ("start", "<i8"), ("count", "<i8")])  # start and count are in vectors
-VALUE = np.dtype("<f2")
+__all__ = ["VALUE", "FeatureStore", "LevelReader"]
 
 
 class FeatureStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._indexes: dict[str, _Index] = {}
+        self._levels: dict[str, StoredLevel] = {}
 
     @classmethod
     def for_encoder(cls, cache_dir: Path, spec: EncoderSpec) -> FeatureStore:
@@ -47,106 +45,107 @@ class FeatureStore:
         return int(self._header()["widths"][level])
 
     def digests(self, level: str) -> set[str]:
-        return set(self._index(level).rows)
+        stored = self._level(level)
+        return set(stored.rows) if stored else set()
 
     def lacking[T](self, level: str, by_digest: Mapping[str, T]) -> dict[str, T]:
-        """The entries that the level does not hold."""
-        rows = self._index(level).rows
-        return {digest: entry for digest, entry in by_digest.items() if digest not in rows}
-
-    def append(self, encoder: EncoderSpec, images: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Add each digest's (K, D) levels. Several processes may do this at once."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / "lock"):
-            for level in dict.fromkeys(level for levels in images.values() for level in levels):
-                if new := {digest: levels[level] for digest, levels in self.lacking(level, images).items()}:
-                    self._append_level(encoder, level, self._index(level), new)
-
-    def _append_level(self, encoder: EncoderSpec, level: str, index: _Index, new: dict[str, Tensor]) -> None:
-        vectors = torch.cat(list(new.values())).cpu().numpy().astype(VALUE, copy=False)
-        header = self._header() or {
-            "format": FORMAT_VERSIONS["feature store"],
-            "encoder": asdict(encoder),
-            "widths": {},
-        }
-        if level not in header["widths"]:
-            header["widths"][level] = vectors.shape[1]
-            write_json(self.folder / "store.json", header)
-        end = index.end
-        added = np.zeros(len(new), RECORD)
-        added["digest"], added["count"] = list(new), [len(image) for image in new.values()]
-        added["start"] = end + np.cumsum(added["count"]) - added["count"]
-        self._require_size(self.folder / f"{level}.f16", end * vectors[0].nbytes)
-        _write_at(self.folder / f"{level}.f16", end * vectors[0].nbytes, vectors)
-        _write_at(self.folder / f"{level}.index", len(index.data), added)
+        """The entries that the level does not hold, or holds damaged."""
+        stored = self._level(level, by_digest)
+        return {digest: entry for digest, entry in by_digest.items() if not stored or digest not in stored.rows}
 
     def reader(self, level: str, digests: Mapping[int, str]) -> LevelReader:
         """A reader of the images that `digests` numbers."""
-        index, path, width = self._index(level), self.folder / f"{level}.f16", self.width(level)
-        self._require_size(path, index.end * width * VALUE.itemsize)
-        chosen = np.zeros(max(digests) + 1, RECORD)
-        chosen[list(digests)] = index.records([index.rows[digest] for digest in digests.values()])
-        return LevelReader(path, (index.end, width), chosen["start"].copy(), chosen["count"].copy())
+        stored = self._level(level, digests.values())
+        if not stored or any(digest not in stored.rows for digest in digests.values()):
+            raise damaged_in_use(self.folder)
+        records = np.zeros(max(digests) + 1, SUMMED)
+        records[list(digests)] = stored.records(digests.values())
+        return LevelReader(stored.vectors, stored.width, records, stored.stamps[0])
 
-    def _require_size(self, path: Path, size: int) -> None:
-        if size and (not path.exists() or path.stat().st_size < size):
-            raise UserError(f"{path} is shorter than its index says. Delete {self.folder} to extract it again.")
+    def append(self, encoder: EncoderSpec, images: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Add each digest's (K, D) levels. Several processes may do this at once."""
+        if not images:
+            return
+        try:
+            lock = self._lock().acquire()
+        except OSError as error:
+            raise UserError(
+                f"Features are missing or damaged in {self.folder}, which cannot be written ({error.strerror}). "
+                "Set cache_dir to a folder that can."
+            ) from error
+        with lock:
+            for level in dict.fromkeys(level for levels in images.values() for level in levels):
+                width = next(levels[level].shape[1] for levels in images.values() if level in levels)
+                stored = self._level_for_writing(encoder, level, width)
+                if new := {digest: levels[level] for digest, levels in images.items() if digest not in stored.rows}:
+                    stored.append({key: np.ascontiguousarray(each.cpu().numpy(), VALUE) for key, each in new.items()})
+
+    def _level(self, level: str, wanted: Collection[str] | None = None) -> StoredLevel | None:
+        """Up to date. The `wanted` images that it lists, or else all of them, are sound."""
+        width = self._header().get("widths", {}).get(level)
+        if width is None:
+            return None
+        stored = self._remembered(level, width)
+        if not (stored.is_current() or stored.load_if_sound()):
+            try:
+                with self._lock():
+                    _make_sound(stored)
+            except OSError:  # a read-only store cannot note a check, so each process checks only what it uses
+                _announce(stored, stored.load_unchecked())
+        _announce(stored, stored.check(stored.rows if wanted is None else wanted))
+        return stored
+
+    def _level_for_writing(self, encoder: EncoderSpec, level: str, width: int) -> StoredLevel:
+        header = self._header()
+        if not header:
+            self._start_again()
+            header = {"format": FORMAT_VERSIONS["feature store"], "encoder": asdict(encoder), "widths": {}}
+        if header["widths"].get(level) != width:
+            header["widths"][level] = width
+            write_json(self.folder / "store.json", header | {"checksum": _checksum(header)})
+        stored = self._remembered(level, width)
+        _make_sound(stored)
+        return stored
+
+    def _remembered(self, level: str, width: int) -> StoredLevel:
+        if level not in self._levels or self._levels[level].width != width:
+            self._levels[level] = StoredLevel(self.folder, level, width)
+        return self._levels[level]
+
+    def _start_again(self) -> None:
+        """Without store.json, nothing says which transform made the vectors."""
+        if files := [path for suffix in SUFFIXES for path in self.folder.glob(f"*.{suffix}")]:
+            notice(f"{self.folder / 'store.json'} is damaged, so the store's features are extracted again.")
+        for path in files:
+            path.unlink()
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder / "lock")
 
     def _header(self) -> dict[str, Any]:
-        path = self.folder / "store.json"
-        if not path.exists():
-            return {}
-        header: dict[str, Any] = json.loads(path.read_bytes())
-        check_format("feature store", header.get("format"), self.folder)
-        return header
-
-    def _index(self, level: str) -> _Index:
-        """Up to date. Of the file, only what was added since the last look is read."""
-        path = self.folder / f"{level}.index"
-        if level not in self._header().get("widths", {}) or not path.exists():
-            return _Index()
-        index = self._indexes.setdefault(level, _Index())
-        with path.open("rb") as file:
-            last = index.data[-RECORD.itemsize :]
-            file.seek(len(index.data) - len(last))
-            if file.read(len(last)) != last:  # the store was deleted and begun again
-                index = self._indexes[level] = _Index()
-                file.seek(0)
-            index.extend(file.read())
-        return index
+        """Empty if store.json is missing or damaged."""
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError, AttributeError):
+            header: dict[str, Any] = json.loads((self.folder / "store.json").read_bytes())
+            check_format("feature store", int(header["format"]), self.folder)
+            EncoderSpec(**header["encoder"])
+            widths_fit = all(isinstance(width, int) and width > 0 for width in header["widths"].values())
+            if widths_fit and header.get("checksum") in (None, _checksum(header)):  # the first stores had none
+                return header
+        return {}
 
 
-class _Index:
-    def __init__(self) -> None:
-        self.data, self.rows = bytearray(), dict[str, int]()
-        self.end = 0  # of the vectors
-
-    def extend(self, data: bytes) -> None:
-        added = np.frombuffer(data, RECORD, count=len(data) // RECORD.itemsize)  # a torn last record does not count
-        if len(added):
-            self.rows.update(zip(added["digest"].astype(str).tolist(), count(len(self.data) // RECORD.itemsize)))
-            self.data += added.tobytes()
-            self.end = int(added["start"][-1] + added["count"][-1])
-
-    def records(self, rows: list[int]) -> np.ndarray:
-        return np.frombuffer(self.data, RECORD)[rows]
+def _checksum(header: Mapping[str, Any]) -> str:
+    """A wrong width needs none: the vectors' own checksums show it."""
+    return value_digest(header["encoder"])
 
 
-class LevelReader:
-    """One level of a list of images. It pickles as a path, so that loader workers can be spawned."""
-
-    def __init__(self, path: Path, shape: tuple[int, int], starts: np.ndarray, counts: np.ndarray) -> None:
-        self.path, self.shape, self.starts, self.counts = path, shape, starts, counts
-
-    def read(self, images: Sequence[int]) -> Level:
-        # Mapped anew for each batch: pages of a lasting map would count against a job's memory until it ends.
-        vectors = torch.from_numpy(np.memmap(self.path, VALUE, "c", shape=self.shape))
-        return Level.stack([vectors[self.starts[i] : self.starts[i] + self.counts[i]] for i in images])
+def _make_sound(stored: StoredLevel) -> None:
+    """Under the lock, since files also differ from their note while another process appends."""
+    if not stored.load_if_sound():
+        _announce(stored, stored.repair())
 
 
-def _write_at(path: Path, offset: int, array: np.ndarray) -> None:
-    with naming_failures(path), path.open("ab") as file:
-        file.truncate(offset)  # what lies beyond was left by a writer that did not finish
-        file.write(array.tobytes())
-        file.flush()
-        os.fsync(file.fileno())
+def _announce(stored: StoredLevel, damaged: int) -> None:
+    if damaged:
+        level = stored.vectors.with_suffix("")
+        notice(f"{level} has damaged features. {damaged:,} of its entries must be extracted again.")

@@ -15,7 +15,8 @@ from datamodules import extraction
 from datamodules.digests import content_digests
 from datamodules.extraction import Share, extract
 from datamodules.records import ImageRecord
-from datamodules.store import RECORD, FeatureStore, _Index
+from datamodules.store import FeatureStore
+from datamodules.store_level import StoredLevel
 
 SPEC = EncoderSpec(PATCHES)
 
@@ -37,8 +38,8 @@ def test_writers_at_once_store_each_image_once(tmp_path):
     assert_holds(FeatureStore(tmp_path), range(20))
 
 
-@pytest.mark.parametrize("file", ["grid.f16", "grid.index"])
-def test_a_torn_write_does_not_count(tmp_path, file):
+@pytest.mark.parametrize("file", ["grid.f16", "grid.index", "grid.sums", "grid.checked"])
+def test_a_torn_write_does_not_count(tmp_path, file, capsys):
     store = FeatureStore(tmp_path)
     store.append(SPEC, image(0) | image(1))
     with (tmp_path / file).open("ab") as torn:
@@ -46,16 +47,17 @@ def test_a_torn_write_does_not_count(tmp_path, file):
     assert len(store.digests(GRID)) == 2
     store.append(SPEC, image(2))
     assert_holds(store, range(3))
+    assert capsys.readouterr().err == ""
 
 
 def test_an_index_is_read_once_and_follows_other_writers(tmp_path, monkeypatch):
-    store, parsed, extend = FeatureStore(tmp_path / "store"), [], _Index.extend
+    store, parsed, extend = FeatureStore(tmp_path / "store"), [], StoredLevel._extend
     with monkeypatch.context() as patch:
-        patch.setattr(_Index, "extend", lambda index, data: (parsed.append(len(data)), extend(index, data)))
+        patch.setattr(StoredLevel, "_extend", lambda level, added: (parsed.append(len(added)), extend(level, added)))
         for number in range(10):
             store.append(SPEC, image(number))
         assert_holds(store, range(10))
-    assert sum(parsed) == 10 * RECORD.itemsize
+    assert sum(parsed) == 10
     FeatureStore(store.folder).append(SPEC, image(10))
     assert_holds(store, range(11))
     shutil.rmtree(store.folder)
@@ -75,15 +77,6 @@ def test_a_full_disk_corrupts_nothing(tmp_path, monkeypatch):
         store.append(SPEC, image(5))
     store.append(SPEC, image(1))
     assert_holds(store, range(2))
-
-
-def test_a_cut_file_is_refused(tmp_path):
-    FeatureStore(tmp_path).append(SPEC, image(2))
-    (tmp_path / "grid.f16").write_bytes(b"00")
-    with pytest.raises(UserError, match="shorter than its index"):
-        FeatureStore(tmp_path).reader(GRID, {0: f"{2:032x}"})
-    with pytest.raises(UserError, match="shorter than its index"):
-        FeatureStore(tmp_path).append(SPEC, image(3))
 
 
 @pytest.fixture
