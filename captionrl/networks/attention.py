@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.features import Level
+from captionrl.networks.first_order import refuse_second_derivative
 from captionrl.networks.rows import Rows
 from captionrl.networks.stepwise import StepLinear
 
@@ -57,6 +58,7 @@ class _Scores(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         keys, image, query, vector = ctx.saved_tensors
         squashed = _squashed(keys, image, query)
         of_vector = (gradient[:, None] @ squashed).sum((0, 1))

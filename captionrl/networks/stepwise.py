@@ -13,9 +13,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captionrl.networks.first_order import refuse_second_derivative
 from captionrl.networks.products import compute_dtype, input_gradient, linear
 
-Notes = list[tuple[Tensor, Tensor]]  # each step's input, and the gradient of its output
+
+class Notes:
+    """Each step's input and the gradient of its output, in the backward pass that is running.
+
+    A pass that does not ask for this layer's weights, or that fails, leaves notes which the next must not count.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Tensor, Tensor]] = []
+        self.backward_pass = -1
+
+    def add(self, inputs: Tensor, output_gradient: Tensor) -> None:
+        refuse_second_derivative()
+        running = torch._C._current_graph_task_id()  # torch.utils.checkpoint tells passes apart in the same way
+        if running != self.backward_pass:
+            self.steps, self.backward_pass = [], running
+        self.steps.append((inputs, output_gradient))
+
+    def take(self) -> tuple[Tensor, Tensor]:
+        inputs, output_gradients = zip(*self.steps, strict=True)
+        self.steps = []
+        return torch.cat(inputs), torch.cat(output_gradients)
 
 
 class _Tape(NamedTuple):
@@ -36,7 +58,7 @@ class StepLinear(nn.Linear):
         return _LinearStep.apply(inputs.to(self.tape.weight.dtype), self.tape.link, self.tape)
 
     def open_tape(self) -> None:
-        notes: Notes = []
+        notes = Notes()
         weight = self.weight.detach().to(compute_dtype(self.weight))
         bias = None if self.bias is None else self.bias.detach().to(weight.dtype)
         self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, self.bias), weight, bias)
@@ -56,7 +78,7 @@ class StepEmbedding(nn.Embedding):
         return _EmbeddingStep.apply(words, self.tape.link, self.tape)
 
     def open_tape(self) -> None:
-        notes: Notes = []
+        notes = Notes()
         self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, None), self.weight.detach(), None)
 
     def gradients(self, words: Tensor, output_gradients: Tensor) -> tuple[Tensor, None]:
@@ -87,9 +109,7 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, output_gradients = (torch.cat(column) for column in zip(*ctx.notes, strict=True))
-        ctx.notes.clear()
-        return None, None, *ctx.layer.gradients(inputs, output_gradients)
+        return None, None, *ctx.layer.gradients(*ctx.notes.take())
 
 
 class _LinearStep(torch.autograd.Function):
@@ -102,7 +122,7 @@ class _LinearStep(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         inputs, weight = ctx.saved_tensors
-        ctx.notes.append((inputs.detach(), gradient))
+        ctx.notes.add(inputs.detach(), gradient)
         return input_gradient(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
@@ -115,5 +135,5 @@ class _EmbeddingStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.notes.append((ctx.saved_tensors[0], gradient))
+        ctx.notes.add(ctx.saved_tensors[0], gradient)
         return None, None, None

@@ -1,0 +1,9 @@
+"""A guard for the hand-written backward passes, which cannot themselves be differentiated."""
+
+import torch
+
+
+def refuse_second_derivative() -> None:
+    """`once_differentiable` would let a gradient penalty silently lose these terms."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("captionrl's decoders give first derivatives only, so create_graph must be False.")
