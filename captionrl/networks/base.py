@@ -26,12 +26,13 @@ class Network(nn.Module):
 
 @contextmanager
 def evaluating(*modules: nn.Module | None) -> Iterator[None]:
-    """Dropout off, and afterwards as it was."""
-    training = [module for module in modules if module is not None and module.training]
-    for module in training:
-        module.eval()
+    """Dropout off, and afterwards each submodule in the mode that it had."""
+    given = [module for module in modules if module is not None]
+    modes = {part: part.training for module in given for part in module.modules()}
     try:
+        for module in given:
+            module.eval()
         yield
     finally:
-        for module in training:
-            module.train()
+        for part, training in modes.items():
+            part.training = training

@@ -16,7 +16,7 @@ class Dropout(nn.Dropout):
         if not self.training or self.p == 0 or inputs.device.type != "cpu":
             return super().forward(inputs)
         # On a CPU, torch's Bernoulli sampler is several times slower than its uniform one.
-        return inputs * torch.rand(inputs.shape).ge_(self.p).div_(1 - self.p).to(inputs.dtype)
+        return inputs * torch.rand(inputs.shape, dtype=torch.float32).ge_(self.p).div_(1 - self.p).to(inputs.dtype)
 
 
 def tanh(inputs: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from captionrl.networks.first_order import refuse_second_derivative
 from captionrl.networks.products import compute_dtype, linear
 from captionrl.text.special import BOS, PAD, UNK
 
@@ -62,6 +63,7 @@ class _LogProb(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         outputs, weight, residual = (tensor.to(ctx.dtype) for tensor in ctx.saved_tensors)
         scale = -gradient.to(ctx.dtype)
         return (
@@ -75,6 +77,7 @@ class _LogProb(torch.autograd.Function):
 
 def draw(probabilities: Tensor) -> Tensor:
     """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
-    cumulative = probabilities.cumsum(1)
-    uniform = torch.rand(len(cumulative), 1, device=cumulative.device) * cumulative[:, -1:]
+    # In half precision, a running sum near 1 is too coarse to tell one rare word from the next.
+    cumulative = probabilities.cumsum(1, dtype=torch.promote_types(probabilities.dtype, torch.float32))
+    uniform = torch.rand(len(cumulative), 1, dtype=torch.float32, device=cumulative.device) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)

@@ -106,7 +106,8 @@ class Decoder(Network, ABC):
         state, step = self.start(memory, rows), None
         for words in packed.pack(last_words(captions)).split(packed.counts):
             if own_words and step:
-                (own,) = (torch.rand(len(words), device=words.device) < own_words).nonzero(as_tuple=True)
+                uniform = torch.rand(len(words), dtype=torch.float32, device=words.device)
+                (own,) = (uniform < own_words).nonzero(as_tuple=True)
                 words = words.index_put((own,), draw(self.head.logits(step.output[own]).softmax(1)))
             step = self.step(memory, rows[: len(words)], words, first(state, len(words)))
             state = step.state
