@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -16,12 +17,13 @@ from captionrl.decoding import Ensemble, decode_candidates
 from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import Features, Level
+from captionrl.image_inputs import Source, as_image, is_batch
 from captionrl.networks.decoders import DECODERS, Decoder
 from captionrl.networks.rows import Packed
 
 Run = str | os.PathLike[str]
-Source = str | os.PathLike[str] | Image.Image
 IMAGES_PER_DECODE = 64
+IMAGES_HELD = 256  # converted from arrays or bytes at a time
 
 
 @dataclass
@@ -68,23 +70,26 @@ class Captioner:
         return cls(checkpoint, pick_device(device))
 
     @overload
+    def caption(self, images: np.ndarray | Tensor) -> Any: ...  # its shape decides
+    @overload
     def caption(self, images: Source) -> str: ...  # type: ignore[overload-overlap]
     @overload
     def caption(self, images: Iterable[Source]) -> list[str]: ...
     def caption(self, images: Source | Iterable[Source]) -> str | list[str]:
-        """The caption of a path or a PIL image, or a list of captions for several."""
-        if isinstance(images, str | os.PathLike | Image.Image):
-            return self.caption([images])[0]
+        """The caption of a path, a PIL image, encoded bytes, a binary file, an array or a tensor.
+
+        Several images, in a list or along an array's first axis, give a list of captions.
+        """
         captions = []
-        for result in self.caption_each(list(images)):
+        for result in self.caption_each(images):
             if isinstance(result, UserError):
                 raise result
             captions.append(result)
-        return captions
+        return captions if is_batch(images) else captions[0]
 
     __call__ = caption
 
-    def caption_each(self, images: Sequence[Source]) -> Iterator[str | UserError]:
+    def caption_each(self, images: Source | Iterable[Source]) -> Iterator[str | UserError]:
         """Each image's caption in order, or the error that reading it gave."""
         return (item if isinstance(item, UserError) else item[0] for item in self.candidates_each(images))
 
@@ -95,9 +100,9 @@ class Captioner:
             raise captions
         return captions
 
-    def candidates_each(self, images: Sequence[Source]) -> Iterator[list[str] | UserError]:
+    def candidates_each(self, images: Source | Iterable[Source]) -> Iterator[list[str] | UserError]:
         """Each image's candidates in order, or the error that reading it gave."""
-        encoded = self._encode(images)
+        encoded = self._encode(cast(Iterable[Source], images) if is_batch(images) else [images])
         while batch := list(islice(encoded, IMAGES_PER_DECODE)):
             readable = [levels for levels in batch if isinstance(levels, dict)]
             tokens = iter(self._decode(_stack(readable)).tolist() if readable else [])
@@ -119,8 +124,10 @@ class Captioner:
         ids = tokens[0].tolist()
         return Explanation(self.vocabulary.text(ids), [self.vocabulary.token(i) for i in ids], attention, weights)
 
-    def _encode(self, images: Sequence[Source]) -> Iterator[dict[str, Tensor] | UserError]:
-        return self.encoder.encode([image if isinstance(image, Image.Image) else Path(image) for image in images])
+    def _encode(self, images: Iterable[object]) -> Iterator[dict[str, Tensor] | UserError]:
+        for sources in batched(map(_image_or_error, images), IMAGES_HELD, strict=False):
+            encoded = self.encoder.encode([source for source in sources if not isinstance(source, UserError)])
+            yield from (source if isinstance(source, UserError) else next(encoded) for source in sources)
 
     def _decode(self, features: Features) -> Tensor:  # (B, K, T)
         return decode_candidates(self.decoder, features, self.settings, self.networks.get("sentence_policy"))
@@ -179,6 +186,13 @@ def pick_device(device: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"Cannot use the device '{device}'. Try cpu or cuda.") from error
+
+
+def _image_or_error(source: object) -> Path | Image.Image | UserError:
+    try:
+        return as_image(source)
+    except UserError as error:
+        return error
 
 
 def _stack(images: list[dict[str, Tensor]]) -> Features:
