@@ -9,10 +9,12 @@ lazy from wandb_workspaces.reports import v2 as panels
 from captionrl.errors import UserError
 from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
 
-# A name that ends in "/" stands for every curve under it, so users' own rewards appear too.
+# A name that ends in "*" stands for every curve that starts with it, so users' own rewards appear too.
 SECTIONS = {
-    "Validation": ["val/CIDEr", "val/BLEU-4", "val/ROUGE-L", "val/recall"],
-    "Rewards": ["reward/", "rl/reward", "rl/baseline", "rl/advantage", "rl/kl"],
+    "Validation": ["val/CIDEr", *(f"val/BLEU-{order}" for order in (4, 3, 2, 1)), "val/ROUGE-L"],
+    "Validation captions": ["val/length", "val/distinct", "val/bad-endings"],
+    "Retrieval": ["val/recall", "val/text-to-image*", "val/image-to-text*", "val/text-to-text*"],
+    "Rewards": ["reward/*", "rl/reward", "rl/baseline", "rl/advantage", "rl/kl"],
     "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],
     "Losses": [f"loss/{name}" for name in ("xe", "hinge", "policy", "sentence-policy", "guidance", "ren")],
     "REN": ["ren/weight", "ren/spread", "ren/gain"],
@@ -25,8 +27,8 @@ def save_dashboard(entity: str, project: str) -> str:
     with no_prompts():
 
         def plot(curve: str) -> Any:
-            if curve.endswith("/"):
-                return panels.LinePlot(title=f"{curve}*", x="step", metric_regex=f"^{curve}")
+            if curve.endswith("*"):
+                return panels.LinePlot(title=curve, x="step", metric_regex=f"^{curve[:-1]}")
             return panels.LinePlot(title=curve, x="step", y=[curve])
 
         contents = {name: [plot(curve) for curve in curves] for name, curves in SECTIONS.items()}

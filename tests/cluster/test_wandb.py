@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import sys
 from functools import partial
@@ -15,7 +16,6 @@ lazy import wandb
 lazy from wandb.proto.wandb_internal_pb2 import Record
 lazy from wandb_workspaces.workspaces import Workspace
 
-from experiments.dashboard import SECTIONS
 from tests.cluster.harness import Command, Trip, rows
 
 RL_STEP = "lightning_modules.rl.RlModule.training_step"
@@ -68,9 +68,6 @@ def test_offline_runs_hold_the_local_curves_on_two_ranks_and_over_resumes(train,
         ids.add(run.run_id)
         curves.update(*history)
     assert len(ids) == 3 and path.name == first.name
-
-    plotted = {curve for section in SECTIONS.values() for curve in section}
-    assert plotted - curves == {"reward/", "rl/kl", "loss/ren", "ren/weight", "ren/spread", "ren/gain"}
     assert {"reward/cider", "reward/vision_language"} <= curves
 
     (table,) = (json.loads(file.read_text()) for file in path.parent.glob("files/media/table/*.json"))
@@ -133,8 +130,28 @@ def keep_the_workspace(path, _):
     Workspace.save = save
 
 
-def test_the_dashboard_has_a_panel_for_each_curve(tmp_path, default_mode):
+def nested(value):
+    """Every dictionary inside a JSON value."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from nested(item)
+
+
+def test_the_dashboards_panels_are_the_curves_that_runs_log(train, tmp_path, default_mode):
     prepare = [partial(keep_the_workspace, tmp_path / "view")]
     Command("dashboard", "team", env=default_mode | {"WANDB_MODE": "offline"}, prepare=prepare).wait()
-    view = (tmp_path / "view").read_text()
-    assert all(curve in view for section in SECTIONS.values() for curve in [*section, "examples", '"team"'])
+    view = json.loads((tmp_path / "view").read_text())
+    assert "team" in view.values() and "examples" in json.dumps(view)
+    plots = [part["config"] for part in nested(view) if part.get("view_type") == "Run History Line Plot"]
+    patterns = [plot["metric_regex"] or f"^{re.escape(plot['metrics'][0])}$" for plot in plots]
+
+    train(
+        "rl-mlpr", "rl-mlpr.kl=0.1", "rl-mlpr.sample_dropout=false"
+    ).wait()  # XE, the embedding, the sentence policy and KL
+    train("rl-haf").wait()  # SN and REN
+    folders = [path.parent for path in tmp_path.glob("runs/*/curves.jsonl")]
+    logged = {curve for folder in folders for row in rows(folder) for curve in row} - {"step", "epoch"}
+    assert [curve for curve in logged if not any(re.search(pattern, curve) for pattern in patterns)] == []
+    assert [pattern for pattern in patterns if not any(re.search(pattern, curve) for curve in logged)] == []
