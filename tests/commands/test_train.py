@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from captionrl.checkpoint import Checkpoint
+from experiments.folders import StageFolder
 from experiments.keys import parse_arguments
 from experiments.plan import plan
 from experiments.runner import train
@@ -91,21 +92,22 @@ def test_start_from_takes_a_finished_stage(tiny, mlpr_run):
 
 def test_editing_a_users_reward_or_what_it_imports_makes_its_stage_stale(command, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    source = "import my_scale\ndef short(rollout):\n    print('noise')\n    return [-1.0] * len(rollout.captions)\n"
+    source = "import my_scale\ndef short(rollout):\n    print('noise')\n"
+    source += "    return [-1.0 * my_scale.SCALE] * len(rollout.captions)\n"
     (tmp_path / "my_scale.py").write_text("SCALE = 1")
     (tmp_path / "rewards.py").write_text(source)
 
     def run():
         arguments = "rewards.short.use=rewards.py:short", "rewards.short.weight=0.1"
         stage = command("train", "rl-scst", *arguments, "--json", **tiny).json["stages"][-1]
-        curves = json.loads((tmp_path / stage["dir"] / "curves.jsonl").read_text().splitlines()[0])
-        return stage["reused"], curves["reward/short"]
+        curves = StageFolder(tmp_path / stage["dir"]).read_curves()
+        return stage["reused"], next(row["reward/short"] for row in curves if "reward/short" in row)
 
     assert [run(), run()] == [(False, -1), (True, -1)]
     (tmp_path / "rewards.py").write_text(source.replace("-1.0", "-2.0"))
     assert run() == (False, -2)
     (tmp_path / "my_scale.py").write_text("SCALE = 2")
-    assert run() == (False, -2)
+    assert run() == (False, -4)
 
 
 def test_a_nan_reward_stops_the_run_before_the_update(command, tiny, tmp_path, monkeypatch):
