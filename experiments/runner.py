@@ -1,5 +1,6 @@
 """Runs the stages that a recipe lacks, and reuses those that are finished."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from captionrl.files import file_digest, value_digest
+from captionrl.files import file_digest, value_digest, write_json
 from captionrl.progress import notice
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
@@ -19,6 +20,7 @@ from experiments.folders import StageFolder, stage_lock
 from experiments.launch import hardware, launch, make_trainer
 from experiments.plan import Stage, plan
 from experiments.schema import RlConfig
+from experiments.stage_files import StageFiles, contents_read
 from experiments.stage_keys import stage_key
 from rewards.registry import find_reward
 
@@ -66,6 +68,11 @@ def keys_of_inputs(stage: Stage, key_of: Callable[[Stage], str]) -> dict[str, st
     }
 
 
+def current_key(stage: Stage, data: PreparedData, input_keys: Mapping[str, str]) -> str:
+    """The key of the folder that the stage has, or will have, with the files as they are now."""
+    return StageFiles(stage, data).current_key(stage_key(stage, data.fingerprint, input_keys))
+
+
 class Runner:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages = stages
@@ -75,6 +82,7 @@ class Runner:
         self.fabric = launch(self.hardware)
         self.levels = [level for stage in stages for level in levels_needed(stage)]
         self.outcomes: dict[Stage, Outcome] = {}
+        self._keys_at_seed_0: dict[Stage, str] = {}
         self.data = DataSets(self.say).of
 
     def run(self) -> list[Outcome]:
@@ -95,31 +103,52 @@ class Runner:
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""
-        key, method = self.key(stage), self.method(stage)
-        runs_dir = Path(stage.config.runs_dir).expanduser()
+        runs_dir, key = Path(stage.config.runs_dir).expanduser(), self.key(stage)
         folder, result = self._look_up(runs_dir, stage, key)
         reused = True
-        if not result:  # a finished stage needs no lock, so runs_dir may be read-only
+        while not result:  # a finished stage needs no lock, so runs_dir may be read-only
             with self._locked(runs_dir, stage, key):
+                # While this run waited, a file may have been edited, or the lock's holder may have read another one.
+                locked, key = key, self.key(stage)
                 folder, result = self._look_up(runs_dir, stage, key)
-                if not result:
-                    self.say(f"{stage.name}: training in {folder.path}")
-                    origin: dict[str, Any] = {"recipe": self.stages[-1].name, "key": key, "method": method}
-                    origin |= {"inputs": self._input_keys(stage)}
-                    result, reused = fit(self.builder(stage), folder, self.hardware, origin), False
+                if not result and key == locked:
+                    result, reused = self._train(stage, key, folder), False
         if reused:
             self.say(f"{stage.name}: reusing {folder.path}")
             folder.drop_resume()
-        self.outcomes[stage] = Outcome(stage, key, method, folder, reused, result)
+        self.outcomes[stage] = Outcome(stage, key, self._method(stage, folder), folder, reused, result)
         return self.outcomes[stage]
 
-    def key(self, stage: Stage) -> str:
-        return stage_key(stage.config, self.data(stage).fingerprint, self._input_keys(stage))
+    def _train(self, stage: Stage, key: str, folder: StageFolder) -> dict[str, Any]:
+        self.say(f"{stage.name}: training in {folder.path}")
+        method = self._key_at_seed_0(stage)
+        origin = {"recipe": self.stages[-1].name, "key": key, "method": method, "inputs": self._input_keys(stage)}
+        inputs = [self.outcomes[source].folder for source in stage.inputs.values() if isinstance(source, Stage)]
+        try:
+            with StageFiles(stage, self.data(stage)).recording(folder, inputs, self.fabric.global_rank):
+                return fit(self.builder(stage), folder, self.hardware, origin)
+        finally:
+            # Only now is it known which files the stage reads.
+            run_file = folder.path / "run.json"
+            if self.fabric.is_global_zero and contents_read(folder) and run_file.exists():
+                write_json(run_file, json.loads(run_file.read_bytes()) | {"method": self._method(stage, folder)})
 
-    def method(self, stage: Stage) -> str:
-        """The key that it would have if every stage's seed were 0."""
-        inputs = keys_of_inputs(stage, lambda source: self.outcomes[source].method)
-        return stage_key(replace(stage.config, seed=0), self.data(stage).fingerprint, inputs)
+    def key(self, stage: Stage) -> str:
+        """As rank 0 finds it. Every rank calls this."""
+        return self.fabric.broadcast(current_key(stage, self.data(stage), self._input_keys(stage)))
+
+    def _key_at_seed_0(self, stage: Stage) -> str:
+        """The first key that it would have if every stage's seed were 0."""
+        if stage not in self._keys_at_seed_0:  # kept, since the user may edit a file while the stage trains
+            seeded = replace(stage, config=replace(stage.config, seed=0))
+            inputs = keys_of_inputs(stage, self._key_at_seed_0)
+            self._keys_at_seed_0[stage] = stage_key(seeded, self.data(stage).fingerprint, inputs)
+        return self._keys_at_seed_0[stage]
+
+    def _method(self, stage: Stage, folder: StageFolder) -> str:
+        """The same for runs that differ only in their seeds."""
+        key, contents = self._key_at_seed_0(stage), contents_read(folder)
+        return value_digest([key, contents])[:12] if contents else key
 
     def _input_keys(self, stage: Stage) -> dict[str, str]:
         return keys_of_inputs(stage, lambda source: self.outcomes[source].key)

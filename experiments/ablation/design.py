@@ -13,8 +13,8 @@ from experiments.ablation.steps import count_steps, set_steps
 from experiments.ablation.study import Study
 from experiments.folders import StageFolder
 from experiments.plan import POLICY, Stage
-from experiments.runner import DataSets, keys_of_inputs
-from experiments.stage_keys import stage_key
+from experiments.runner import DataSets, current_key, keys_of_inputs
+from experiments.stage_files import StageFiles
 
 
 @dataclass(eq=False)
@@ -91,9 +91,15 @@ class Design:
         inputs = stage.inputs | {role: task.stage for role, task in needed.items()}
         seeded, data = Stage(stage.name, replace(stage.config, seed=seed), inputs), self.data_sets.of(stage)
         keys = {task.stage: task.key for task in needed.values()}
-        key = stage_key(seeded.config, data.fingerprint, keys_of_inputs(seeded, keys.__getitem__))
+        key = current_key(seeded, data, keys_of_inputs(seeded, keys.__getitem__))
         if key not in self.tasks:
             self.tasks[key] = Task(seeded, key, [*needed.values()], count_steps(stage.config, data), data.fingerprint)
+        first, second = (StageFiles(each, data).folders.values() for each in (self.tasks[key].stage, seeded))
+        if others := set(first) ^ set(second):
+            raise UserError(
+                f"Two rows use copies of one Python file, in {' and '.join(sorted(map(str, others)))}. Before they "
+                "run, it is unknown whether they read the same files. Use one copy, or make the copies' text differ."
+            )
         return self.tasks[key]
 
     def _total_steps(self, last: Stage) -> int:

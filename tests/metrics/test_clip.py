@@ -240,7 +240,7 @@ def test_other_weights_at_the_same_path_make_another_stage(tiny_clip, tmp_path):
     for content in (b"one", b"another"):
         weights.write_bytes(content)
         own = {"rewards.clipscore.clip_model": "tiny-clip", "rewards.clipscore.clip_weights": str(weights)}
-        keys.add(stage_key(plan("rl-scst", own)[-1].config, "data", {}))
+        keys.add(stage_key(plan("rl-scst", own)[-1], "data", {}))
     assert len(keys) == 2
 
 
