@@ -61,7 +61,7 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None, score
         if not whole:
             notices += complete_splits(entries, contents)
         images = [ImageRecord(e.id, path, e.captions, e.split) for e, path in zip(entries, paths, strict=True)]
-    names, files = [entry.name for entry in entries], survey.annotations.files
+    names, files = [entry.name for entry in entries], survey.annotations.sources
     return Dataset(images, digests, contents, names, given, files, notices, survey.ready_features)
 
 

@@ -132,18 +132,10 @@ class Builder:
         decoder = own_decoder(self.stage) if role == POLICY else None
         key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
         model = Checkpoint.load(self.inputs[role], decoder, key)
-        seen, pairs = (
-            seen_by(self.inputs[role], self.data),
-            zip(self.data.images, self.data.dataset.contents, strict=True),
-        )
-        if leaked := [str(image.id) for image, content in pairs if seen.trained_instead(content, image.split)]:
-            raise UserError(
-                f"{self.inputs[role]} trained on {count(len(leaked), 'image')} that this data holds out: "
-                f"{first_few(leaked)}. Give the images the names and splits that they had then."
-            )
         if model.vocabulary != self.data.corpus.vocabulary:
             had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
             raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
+        self._refuse_leak(self.inputs[role])
         reads_images = any(network.levels for network in model.networks.values())
         if reads_images and not model.encoder.fits(self.data.spec):
             spec = model.encoder
@@ -153,6 +145,14 @@ class Builder:
                 f"Set encoder={spec.name}{weights} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
             )
         return model
+
+    def _refuse_leak(self, model: Path) -> None:
+        seen, pairs = seen_by(model, self.data), zip(self.data.images, self.data.dataset.contents, strict=True)
+        if leaked := [str(image.id) for image, content in pairs if seen.trained_instead(content, image.split)]:
+            raise UserError(
+                f"{model} trained on {count(len(leaked), 'image')} that this data holds out: "
+                f"{first_few(leaked)}. Give the images the names and splits that they had then."
+            )
 
 
 def own_decoder(stage: Stage) -> str | None:

@@ -34,7 +34,7 @@ def fit(
 
     pictured = [] if data.spec.name == READY else data.split("val")
     wandb_run = WandbRun(folder.path, {data.images[i].id: data.images[i].path for i in pictured})
-    curves, best = Curves(folder.curves, name, [wandb_run, CollapseWarning(name)]), BestModel(folder.model)
+    curves, best = Curves(folder.curves, name, [wandb_run, CollapseWarning(name, module)]), BestModel(folder.model)
     callbacks = [ResumeCheckpoint(folder.resume, config.save_minutes), StepSeeds(config.seed), best, curves, wandb_run]
     if config.weight_averaging:
         callbacks.append(WeightAveraging(config.weight_averaging))

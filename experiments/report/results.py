@@ -119,8 +119,6 @@ class Results:
             for reason in dict.fromkeys(entry.missing.values()):
                 lost = [str(seed) for seed, other in entry.missing.items() if other == reason]
                 yield f"{entry.name}, with seed{'s' * (len(lost) > 1)} {', '.join(lost)}, {reason}"
-        for row in self.rows:
-            yield from row.untrained_stages()
         yield from cautions([row.training for row in self.rows])
         for each in self.comparisons:
             row, control, seeds = each.row, each.control, each.intervals[MAIN].seeds
@@ -128,6 +126,8 @@ class Results:
                 yield f"{row.name} is compared with {control.name} on only {seeds} of the seeds."
         if any(each.intervals[MAIN].seeds == 1 for each in self.comparisons):
             yield ONE_SEED
+        for row in self.rows:
+            yield from row.untrained_stages()
 
 
 def measure(subject: Subject, data_sets: DataSets, outputs: Sequence[Path] = ()) -> Results:

@@ -94,7 +94,6 @@ def test_training_images_that_the_data_now_calls_test_are_left_out(command, keys
     assert "Left out 4 held-out images that the model trained on" in command("evaluate", run).err
     assert scored(run) == ["40.png", "50.png", "58.png", "59.png"]
     assert "trained on 40 of the images" in command("evaluate", run, split="all").err
-    assert "that this data holds out" in command("train", "rl-scst", start_from=run, **keys).err
     write_table(photos, split=lambda number: "test" if number < 5 else "train")
     assert "has no test image that" in command("evaluate", run).err
 
@@ -174,3 +173,11 @@ def test_a_relative_or_deleted_cache_stays_where_training_had_it(command, keys, 
     assert not (tmp_path / "home").exists()
     shutil.rmtree(project)
     assert f"is not at {project / 'cache'}. Using ~/.cache/captionrl" in command("evaluate", run).err
+
+
+def test_a_stage_does_not_go_on_from_a_model_that_trained_on_its_test_images(command, keys, run, photos):
+    data = PreparedData(DataSettings(str(photos)))
+    trained, tested = (data.images[data.split(split)[0]].path for split in ("train", "test"))
+    trained.replace(tested)
+    Image.new("RGB", (9, 9)).save(trained)
+    assert "trained on 1 image that this data holds out" in command("train", "rl-scst", start_from=run, **keys).err

@@ -46,7 +46,7 @@ def test_another_precision_leaves_the_captions_that_reports_reuse(command, mlpr_
 
 
 def test_evaluate_scores_a_test_set_of_ones_own_whole(command, mlpr_run, own_data, tmp_path):
-    (own_data / "test.csv").write_text("image,caption\n0.png,a red circle\n1.png,two squares\n2.png,a triangle\n")
+    (own_data / "test.csv").write_text("image,caption\n9.png,a red circle\n1.png,two squares\n2.png,a triangle\n")
     for keys, images in (({"data": own_data / "test.csv"}, 3), ({"data": own_data, "split": "all"}, 20)):
         assert command("evaluate", mlpr_run, output=tmp_path / "results.json", **keys).status == 0
         assert len(json.loads((tmp_path / "results.json").read_text())) == images

@@ -41,7 +41,9 @@ STUDY = {
     "rl-scst": {"optimiser.lr": 0.02, "trainer.max_steps": 3},
     "rows": {
         "xe-longer": {"recipe": "pretrain-xe", "start_from": "pretrain-xe", "steps_of": ROW, "published": 1.0},
-        ROW: {"recipe": "rl-scst", "ren.gamma": 1, "control": "xe-longer", "published": 1.25},
+        # Without validation it keeps its last model, and so differs from its control.
+        ROW: {"recipe": "rl-scst", "ren.gamma": 1, "control": "xe-longer", "published": 1.25}
+        | {"trainer.limit_val_batches": 0},
         "broken": {"recipe": "rl-scst", "rewards.mine.use": "rewards.py:broken", "control": "xe-longer"},
         "killed": {"recipe": "rl-scst", "rewards.mine.use": "rewards.py:fragile", "control": "xe-longer"},
     },

@@ -52,7 +52,8 @@ def test_shared_stages_train_once_and_the_plan_comes_first(ablated):
 def test_failed_rows_are_reported_and_the_others_go_on(ablated):
     assert ablated.status == 1 and "Traceback" not in ablated.errors
     assert ablated.errors.splitlines()[-1].startswith("Error: These rows failed: broken, killed.")
-    broken, killed = ablated.results["notes"]
+    broken, killed, *others = ablated.results["notes"]
+    assert all("kept its starting model" in note for note in others)
     assert broken.startswith("broken, with seeds 0, 1, failed: The reward 'mine' raised ValueError: no good")
     assert "ended abruptly (Killed)" in killed
     assert [(each["row"], each["seeds"]) for each in ablated.results["comparisons"]] == [(ROW, 2)]
