@@ -25,8 +25,8 @@ PreparedData(DataSettings(sys.argv[1], cache_dir=sys.argv[2])).fingerprint
 # Leaves as the first step starts.
 FIRST_STEP = """
 import os, sys
-from experiments.cli import main
-from lightning_modules.rl import RlModule
+from experiments.cli.commands import main
+from lightning_modules.rl.module import RlModule
 RlModule.training_step = lambda *_: os._exit(0)
 main()
 """

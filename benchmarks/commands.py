@@ -13,9 +13,9 @@ from PIL import Image
 from benchmarks.measure import CAPTIONRL, command, header, isolated, row, seconds_of
 from benchmarks.steps import Bench
 from benchmarks.workload import SPLITS
-from captionrl.allocator import keep_freed_memory
-from experiments.plan import plan
-from experiments.runner import Runner, train
+from captionrl.runtime.allocator import keep_freed_memory
+from experiments.config.plan import plan
+from experiments.training.runner import Runner, train
 
 BACKBONES = ("resnet50.a1_in1k", "vit_base_patch32_clip_quickgelu_224.openai")
 PHOTOS, EXTRACTED = 1000, 256

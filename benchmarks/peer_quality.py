@@ -20,8 +20,8 @@ from captionrl.features import POOLED
 from captionrl.metrics import score_captions
 from captionrl.networks.layers import FEATURE_SPREAD
 from datamodules.batch import Batch
-from experiments.plan import plan
-from experiments.runner import Runner
+from experiments.config.plan import plan
+from experiments.training.runner import Runner
 
 PATIENCE = 3  # epochs without a gain
 XE_EPOCHS, SCST_EPOCHS = 30, 20

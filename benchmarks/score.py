@@ -28,7 +28,7 @@ lazy from captionrl.metrics import score_captions
 lazy from captionrl.metrics.cider import IdfTable, cider_d
 lazy from captionrl.text.tokenizer import tokenize_all
 lazy from datamodules.annotations import read_references
-lazy from experiments.predictions import captions_by_id
+lazy from experiments.evaluation.predictions import captions_by_id
 
 Captions = tuple[list[str], list[list[str]]]
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
 from captionrl.networks.decoders import DECODERS
-from experiments.runner import train
+from experiments.training.runner import train
 
 WIDTH = 512
 WARM_UP, COUNTED = 2, 1  # steps before the timed ones, and steps after them whose matrix products are counted

@@ -16,8 +16,8 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode, sample
 from captionrl.features import GRID, POOLED
 from datamodules.datamodule import CaptionDataModule
-from experiments.plan import plan
-from experiments.runner import Runner
+from experiments.config.plan import plan
+from experiments.training.runner import Runner
 from rewards.registry import REWARDS, RewardSettings
 from rewards.rollout import Rollout
 
@@ -46,7 +46,7 @@ def compare(bench: Bench, checkout: Path, turns: int) -> None:
 
 
 def _load(bench: Bench, checkout: Path, decoder: str, images: int) -> tuple[Peer, CaptionDataModule]:
-    with nullcontext() if bench.same_allocator else patch("experiments.launch.keep_freed_memory"):
+    with nullcontext() if bench.same_allocator else patch("experiments.training.launch.keep_freed_memory"):
         runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
     data = runner.builder(runner.stages[0]).datamodule([POOLED] if decoder == "cnn-rnn" else [POOLED, GRID])
     peer = Peer(checkout, data.data, decoder, bench.device)

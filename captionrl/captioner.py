@@ -17,7 +17,7 @@ from captionrl.decoding import Ensemble, decode_candidates
 from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import Features, Level
-from captionrl.image_inputs import Source, as_image, is_batch
+from captionrl.images.inputs import Source, as_image, is_batch
 from captionrl.networks.decoders import DECODERS, Decoder
 from captionrl.networks.rows import Packed
 

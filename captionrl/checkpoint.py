@@ -9,19 +9,19 @@ import torch
 from captionrl.decoding import DecodeSettings
 from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
-from captionrl.files import atomic_write, is_whole_zip
 from captionrl.formats import FORMAT_VERSIONS, check_format
+from captionrl.images.seen import SeenImages
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.decoders import DECODERS, DecoderSettings, find_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
-from captionrl.seen_images import SeenImages
+from captionrl.runtime.files import atomic_write, is_whole_zip
 from captionrl.text.vocabulary import Vocabulary
 
 MODEL_FILE = "model.ckpt"  # in a stage's folder
-JUDGES: dict[str, type[Network]] = {
+AUXILIARY_NETWORKS: dict[str, type[Network]] = {
     "embedding": EmbeddingNetwork,
     "sentence_policy": EmbeddingNetwork,
     "sn": SentenceNetwork,
@@ -31,7 +31,7 @@ JUDGES: dict[str, type[Network]] = {
 
 @dataclass
 class Checkpoint:
-    networks: dict[str, Any]  # "decoder", and any of JUDGES
+    networks: dict[str, Any]  # "decoder", and any of AUXILIARY_NETWORKS
     vocabulary: Vocabulary
     encoder: EncoderSpec
     decode: DecodeSettings | None = None
@@ -129,6 +129,6 @@ def _build(name: str, entry: dict[str, Any], decoder: str | None, key: str) -> N
                 settings, shapes
             )
         else:
-            network = JUDGES[name](ReaderSettings(**entry["settings"]), shapes)
+            network = AUXILIARY_NETWORKS[name](ReaderSettings(**entry["settings"]), shapes)
     network.load_state_dict(entry["weights"])
     return network.eval()

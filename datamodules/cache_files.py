@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from captionrl.files import atomic_write
-from captionrl.progress import notice
+from captionrl.runtime.files import atomic_write
+from captionrl.runtime.progress import notice
 
 CHECKSUM_BYTES = 32
 

@@ -16,9 +16,9 @@ from torch import Tensor
 import captionrl.metrics.cider
 import captionrl.text
 from captionrl.decoding.settings import LENGTH_LIMIT
-from captionrl.files import file_digest, value_digest
 from captionrl.metrics.cider import IdfTable
 from captionrl.networks.reader import known_words
+from captionrl.runtime.files import file_digest, value_digest
 from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
 from captionrl.text.vocabulary import Vocabulary

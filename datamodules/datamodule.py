@@ -7,18 +7,18 @@ import torch
 from lightning_fabric import Fabric
 from torch.utils.data import DataLoader
 
-from captionrl.distributed import gather_objects
 from captionrl.errors import UserError
 from captionrl.networks.base import Shapes
-from captionrl.progress import notice
+from captionrl.runtime.progress import notice
+from captionrl.runtime.ranks import gather_objects
 from datamodules.batch import Batch
-from datamodules.extraction import Share, extract
+from datamodules.features.extraction import RankShard, extract
 from datamodules.loading import (
     START,
+    BatchIndices,
     BatchReader,
-    Draw,
-    Place,
-    TrainingDraws,
+    ResumePosition,
+    TrainingSampler,
     ordered_draws,
     outlast_sigterm,
     worker_start_method,
@@ -46,12 +46,12 @@ class CaptionDataModule(pl.LightningDataModule):
         self.data, self.levels, self.held_out = data, sorted(set(levels)), held_out
         self.batch_size, self.seed, self.workers = batch_size, seed, workers
         self.min_epoch_batches = min_epoch_batches
-        self.share, self.start = Share(), START
+        self.share, self.start = RankShard(), START
         self.splits: dict[str, Sequence[int]] = {}
 
     def extract(self, fabric: Fabric, splits: Iterable[str], more_levels: Sequence[str] = ()) -> None:
         """Fill the store with what these splits lack. The ranks share the work."""
-        data, self.share = self.data, Share(fabric.global_rank, fabric.world_size)
+        data, self.share = self.data, RankShard(fabric.global_rank, fabric.world_size)
         self.splits = {split: data.split(split) for split in splits}
         wanted = {data.digests[i]: data.images[i] for images in self.splits.values() for i in images}
         stored = sorted({*self.levels, *more_levels})
@@ -59,7 +59,7 @@ class CaptionDataModule(pl.LightningDataModule):
         self._leave_out({digest: why for part in gather_objects(failed) for digest, why in part.items()})
         if stored and self.share.ranks > 1:  # a node with a cache of its own still lacks the other nodes' shares
             readable = {data.digests[i]: data.images[i] for images in self.splits.values() for i in images}
-            extract(data.store, data.encoder, readable, stored, fabric.device, Share())
+            extract(data.store, data.encoder, readable, stored, fabric.device, RankShard())
         usable = {i: data.digests[i] for images in self.splits.values() for i in images}
         levels = {level: data.store.reader(level, usable) for level in self.levels}
         self.reader = BatchReader(data.images, data.corpus, levels, data.files)
@@ -87,15 +87,15 @@ class CaptionDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         images, at_least = self.splits["train"], self.min_epoch_batches
-        return self._loader(TrainingDraws(images, self.batch_size, self.seed, self.share, self.start, at_least))
+        return self._loader(TrainingSampler(images, self.batch_size, self.seed, self.share, self.start, at_least))
 
     def state_dict(self) -> dict[str, int]:
         assert self.trainer is not None
         batches_done = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        return Place(self.trainer.current_epoch, batches_done)._asdict()
+        return ResumePosition(self.trainer.current_epoch, batches_done)._asdict()
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self.start = Place(**state_dict)
+        self.start = ResumePosition(**state_dict)
 
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.in_order(self.held_out)
@@ -103,7 +103,7 @@ class CaptionDataModule(pl.LightningDataModule):
     def in_order(self, split: str) -> DataLoader[Batch]:
         return self._loader(ordered_draws(self.splits[split], EVALUATION_BATCH_SIZE, self.share))
 
-    def _loader(self, draws: Iterable[Draw]) -> DataLoader[Batch]:
+    def _loader(self, draws: Iterable[BatchIndices]) -> DataLoader[Batch]:
         return DataLoader(
             self.reader,
             sampler=draws,

@@ -15,22 +15,22 @@ from torch.utils.data import Dataset, Sampler
 from captionrl.errors import UserError
 from datamodules.batch import Batch
 from datamodules.corpus import Corpus
-from datamodules.extraction import Share
+from datamodules.features.extraction import RankShard
+from datamodules.features.store import LevelReader
 from datamodules.records import ImageFiles, ImageRecord
-from datamodules.store import LevelReader
 
 
-class Draw(NamedTuple):
+class BatchIndices(NamedTuple):
     images: list[int]  # of all ranks
     share: slice  # this rank's
 
 
-class Place(NamedTuple):
+class ResumePosition(NamedTuple):
     epoch: int
     batch: int
 
 
-START = Place(0, 0)
+START = ResumePosition(0, 0)
 
 
 class BatchReader(Dataset[Batch]):
@@ -44,7 +44,7 @@ class BatchReader(Dataset[Batch]):
         self.images, self.corpus, self.levels, self.files = images, corpus, levels, files
 
     @torch.autocast("cpu", enabled=False)  # a step may read batches too, and bf16 autocast cannot stack float16
-    def __getitem__(self, draw: Draw) -> Batch:
+    def __getitem__(self, draw: BatchIndices) -> Batch:
         mine = draw.images[draw.share]
         return Batch(
             index=torch.tensor(mine),
@@ -57,11 +57,17 @@ class BatchReader(Dataset[Batch]):
         )
 
 
-class TrainingDraws(Sampler[Draw]):
+class TrainingSampler(Sampler[BatchIndices]):
     """Whole batches in an order that follows from the seed and the epoch, whatever the number of ranks."""
 
     def __init__(
-        self, images: Sequence[int], batch_size: int, seed: int, share: Share, start: Place = START, at_least: int = 1
+        self,
+        images: Sequence[int],
+        batch_size: int,
+        seed: int,
+        share: RankShard,
+        start: ResumePosition = START,
+        at_least: int = 1,
     ) -> None:
         self.images, self.batch_size, self.seed = images, min(batch_size, len(images)), seed
         self.per_pass = len(images) // self.batch_size
@@ -77,19 +83,19 @@ class TrainingDraws(Sampler[Draw]):
     def __len__(self) -> int:
         return self.passes * self.per_pass
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         rng, used = np.random.default_rng([self.seed, self.epoch]), self.per_pass * self.batch_size
         order = np.stack([rng.permutation(self.images)[:used] for _ in range(self.passes)])
         done = self.start.batch if self.epoch == self.start.epoch else 0
         for batch in order.reshape(len(self), -1)[done:]:
-            yield Draw(batch.tolist(), self.share)
+            yield BatchIndices(batch.tolist(), self.share)
 
 
-def ordered_draws(images: Sequence[int], batch_size: int, share: Share) -> list[Draw]:
+def ordered_draws(images: Sequence[int], batch_size: int, share: RankShard) -> list[BatchIndices]:
     """The batches of one process, dealt out to the ranks. Ranks that run short repeat one, to stay in step."""
     batches = [list(images[i : i + batch_size]) for i in range(0, len(images), batch_size)]
     turns = range(share.rank, len(batches) + -len(batches) % share.ranks, share.ranks)
-    return [Draw(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]
+    return [BatchIndices(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]
 
 
 def worker_start_method() -> str:

@@ -7,17 +7,17 @@ from functools import cached_property
 from pathlib import Path
 
 from captionrl.encoders import PATCHES, READY, EncoderSpec
-from captionrl.files import value_digest
-from captionrl.seen_images import SeenImages
-from captionrl.settings import require_range
+from captionrl.images.seen import SeenImages
+from captionrl.runtime.files import value_digest
+from captionrl.runtime.settings import require_range
 from datamodules.annotations.entries import count, first_few
 from datamodules.corpus import Corpus
-from datamodules.downloads import ARCHIVES
+from datamodules.features.store import FeatureStore
 from datamodules.records import ImageFiles
-from datamodules.scenes import SCENES, write_scenes
-from datamodules.sources import DEFAULT_CACHE_DIR, DEFAULT_SCENE_COUNT, existing_path, load_dataset
-from datamodules.splits import drawn_from, lacking_splits
-from datamodules.store import FeatureStore
+from datamodules.sources.dataset import DEFAULT_CACHE_DIR, DEFAULT_SCENE_COUNT, existing_path, load_dataset
+from datamodules.sources.downloads import ARCHIVES
+from datamodules.sources.scenes import SCENES, write_scenes
+from datamodules.sources.splits import drawn_from, lacking_splits
 
 
 @dataclass

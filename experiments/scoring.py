@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
-from captionrl.files import atomic_write, refuse_to_overwrite, write_json
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
 from captionrl.metrics.scores import DEFAULT_METRICS, IMAGE_METRICS, Scores, parse_metrics, score_captions, text_metrics
+from captionrl.runtime.files import atomic_write, refuse_to_overwrite, write_json
 from datamodules.annotations import collection_paused, read_annotations, records_of
 from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
 from datamodules.records import ImageFiles, ImageRecord
-from experiments.predictions import ImageFinder, match_predictions
+from experiments.evaluation.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
-lazy from experiments.clip_scores import ClipJudge, find_image_files  # text alone does not wait for these imports
+lazy from experiments.evaluation.clip_scores import (  # text alone does not wait for these imports
+    ClipScorer,
+    find_image_files,
+)
 
 
 @dataclass
@@ -114,7 +117,7 @@ def _scorer(
     """Scores captions by image id. CLIP is loaded once, however many files are scored."""
     references = [record.captions for record in records]
     with_images = [metric for metric in metrics if metric in IMAGE_METRICS]
-    judge = ClipJudge(with_images) if with_images else None
+    judge = ClipScorer(with_images) if with_images else None
 
     def score(by_id: dict[int | str, str]) -> Scores:
         captions = [by_id[record.id] for record in records]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.distributed import gather_objects
 from captionrl.errors import unknown
-from captionrl.settings import require_range
+from captionrl.runtime.ranks import gather_objects
+from captionrl.runtime.settings import require_range
 from datamodules.batch import Batch
 
 SCHEDULES = {"constant": lambda _: 1.0, "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2}

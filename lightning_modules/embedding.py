@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.distributed import gather_rows
 from captionrl.metrics.retrieval import Recall
 from captionrl.networks.reader import cosines, present
 from captionrl.networks.sentence import SentenceNetwork, sentence_hinge
+from captionrl.runtime.ranks import gather_rows
 from datamodules.batch import Batch
 from lightning_modules.base import OptimiserSettings, StageModule, StepOutput
 from lightning_modules.losses import ranking_loss

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rewards.credit import draw_log_density
+from rewards.credit.ren_weights import draw_log_density
 
 
 def policy_loss(log_probs: Tensor, advantage: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.networks.reader import known_words
-from captionrl.settings import require_range
+from captionrl.runtime.settings import require_range
 from datamodules.batch import Batch
 from lightning_modules.base import OptimiserSettings, StepOutput
 from lightning_modules.captioning import CaptioningModule

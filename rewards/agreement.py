@@ -8,8 +8,8 @@ import torch
 from scipy.stats import kendalltau
 
 from captionrl.text.tokenizer import detokenize, tokenize
-from datamodules.grades import Graded
-from datamodules.loading import BatchReader, Draw
+from datamodules.annotations.grades import Graded
+from datamodules.loading import BatchIndices, BatchReader
 from rewards.mix import RewardMix
 from rewards.rollout import Rollout
 
@@ -44,5 +44,5 @@ def _rollout(groups: list[list[Graded]], reader: BatchReader) -> Rollout:
     captions = reader.corpus.references(torch.tensor([pair.source for pair in pairs]))
     tokens = captions[torch.arange(len(pairs)), torch.tensor([pair.number for pair in pairs])]
     texts = [detokenize(tokenize(reader.images[pair.source].captions[pair.number])) for pair in pairs]
-    batch = reader[Draw([group[0].image for group in groups], slice(0, len(groups)))]
+    batch = reader[BatchIndices([group[0].image for group in groups], slice(0, len(groups)))]
     return Rollout(tokens.unflatten(0, (len(groups), width)), batch, reader.corpus.vocabulary, texts)

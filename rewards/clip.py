@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from captionrl.metrics.clip import ClipSpec
-from datamodules.clip_store import stored_clip
+from datamodules.features.clip_store import stored_clip
 from datamodules.records import require_images
 from rewards.rollout import Rollout
 

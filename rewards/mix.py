@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from captionrl.errors import UserError
 from captionrl.features import LEVELS
-from captionrl.plugins import blamed
+from captionrl.runtime.plugins.parts import blamed
 from rewards.rollout import Reward, Rollout
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from captionrl.errors import UserError
 from captionrl.metrics.cider import IdfTable
 from captionrl.metrics.clip import ClipSpec, require_open_clip
-from captionrl.plugins import blamed, find_part
+from captionrl.runtime.plugins.parts import blamed, find_part
 from datamodules.corpus import Corpus
 from datamodules.records import ImageFiles, require_images
 from rewards.clip import ClipReward

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from experiments import cli, runner
+from experiments import cli
+from experiments.training import runner
 
 os.environ["WANDB_MODE"] = "disabled"
 

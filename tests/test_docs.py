@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from experiments.keys import keys_of
-from experiments.recipe import NAMES
-from experiments.schema import MODULES
+from experiments.config.keys import keys_of
+from experiments.config.recipe import NAMES
+from experiments.config.schema import MODULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from captionrl.decoding.search import PolicySearch
-from captionrl.networks.rows import Rows, select
+from captionrl.networks.rows import ActiveCaptions, select
 from captionrl.text.special import BOS, EOS, PAD
 
 
@@ -21,7 +21,7 @@ def beam_search(
     A caption's merit is the sum of its tokens' scores, divided by their number to the power `length_penalty`.
     """
     images, size, device = search.images, width // groups, search.device
-    rows = Rows.at(torch.arange(images * groups, device=device) * size, width)  # only live beams are rows
+    rows = ActiveCaptions.at(torch.arange(images * groups, device=device) * size, width)  # only live beams are rows
     state, words = search.start(rows), torch.full_like(rows.slot, BOS)
     totals = torch.zeros(len(rows), device=device)
     prefixes = torch.full((len(rows), max_length), PAD, device=device)
@@ -52,7 +52,7 @@ def beam_search(
         live = hopeful.flatten().nonzero()[:, 0]
         if len(live) == 0:
             break
-        rows, state = Rows.at(live, width), select(state, parents.flatten()[live])
+        rows, state = ActiveCaptions.at(live, width), select(state, parents.flatten()[live])
         words, totals, prefixes = words.flatten()[live], totals.flatten()[live], prefixes.flatten(0, 2)[live]
 
     best = torch.where(best_merit.isfinite()[..., None], best, _pick(prefixes, totals.argmax(2)))
@@ -61,7 +61,7 @@ def beam_search(
 
 
 def _advance(
-    rows: Rows, totals: Tensor, choices: Tensor, images: int, groups: int, diversity: float
+    rows: ActiveCaptions, totals: Tensor, choices: Tensor, images: int, groups: int, diversity: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The total, word and parent row of each next beam, as (B, groups, size), from each row's (N, k) choices.
 

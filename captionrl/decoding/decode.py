@@ -13,7 +13,7 @@ from captionrl.features import Features
 from captionrl.networks.base import evaluating
 from captionrl.networks.decoders import Decoder
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.word_head import draw
 from captionrl.text.special import PAD
 
@@ -54,18 +54,18 @@ def decode_candidates(
 
 
 def greedy_search(search: PolicySearch, max_length: int) -> Tensor:
-    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         best = search.best(rows, words, state, 1)
         return best.words[:, 0], best.state
 
-    rows = Rows.every(search.images, 1, search.device)
+    rows = ActiveCaptions.every(search.images, 1, search.device)
     return unroll(next_words, rows, search.start(rows), max_length)
 
 
 def _draw_captions(search: PolicySearch, max_length: int, temperature: float) -> Tensor:
-    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         log_probs, state = search.log_probs(rows, words, state)
         return draw((log_probs / temperature).softmax(1)), state
 
-    rows = Rows.every(search.images, 1, search.device)
+    rows = ActiveCaptions.every(search.images, 1, search.device)
     return unroll(next_words, rows, search.start(rows), max_length)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from captionrl.features import Features
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.decoders import Decoder, Step
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 
 
 @dataclass
@@ -40,12 +40,12 @@ class Ensemble(Decoder):
     def encode(self, features: Features) -> Memory:
         return Memory([member.encode(features) for member in self.members])
 
-    def start(self, memory: Memory, rows: Rows) -> State:
+    def start(self, memory: Memory, rows: ActiveCaptions) -> State:
         states = [member.start(own, rows) for member, own in zip(self.members, memory.members, strict=True)]
         memory.state_sizes = [len(state) for state in states]
         return tuple(chain.from_iterable(states))
 
-    def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         """Its output is the (N, V) log-probabilities. A level's attention is that of the first member that has it."""
         parts, states, attention, log_probs = iter(state), list[Tensor](), dict[str, Tensor](), []
         for member, own, size in zip(self.members, memory.members, memory.state_sizes, strict=True):

@@ -11,7 +11,7 @@ from captionrl.features import Features, Level, device_of, image_count
 from captionrl.metrics.cider import cider_d
 from captionrl.metrics.ngrams import MAX_ORDER
 from captionrl.networks.decoders import Decoder
-from captionrl.networks.rows import Rows, State, select
+from captionrl.networks.rows import ActiveCaptions, State, select
 from captionrl.text.special import PAD, SPECIAL_TOKENS
 
 SAMPLES_AT_ONCE = 1024
@@ -44,21 +44,21 @@ def _race(
     """
     generator, vocabulary = torch.Generator().manual_seed(seed), decoder.shapes.vocabulary
     memory, device = decoder.encode(features), device_of(features)
-    images = Rows.at(torch.arange(image_count(features), device=device) * per_image, per_image)
+    images = ActiveCaptions.at(torch.arange(image_count(features), device=device) * per_image, per_image)
     prefix_state = decoder.start(memory, images)
 
-    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         nonlocal prefix_state
         keys, prefix = (state[0] * vocabulary + words).unique(return_inverse=True)
         slots = torch.empty_like(keys).scatter_reduce_(0, prefix, rows.slot, "amin", include_self=False)
         parents = select(prefix_state, keys // vocabulary)
-        step = decoder.step(memory, Rows.at(slots, per_image), keys % vocabulary, parents)
+        step = decoder.step(memory, ActiveCaptions.at(slots, per_image), keys % vocabulary, parents)
         prefix_state = step.state
         noise = torch.rand(per_image, vocabulary, generator=generator).to(device).log_().neg_().log_()
         logits = decoder.head.logits(step.output).index_select(0, prefix)
         return logits.sub_(noise.index_select(0, rows.slot % per_image), alpha=temperature).max(1).indices, (prefix,)
 
-    rows = Rows.every(len(images), per_image, device)
+    rows = ActiveCaptions.every(len(images), per_image, device)
     return unroll(next_words, rows, (rows.image,), max_length)
 
 

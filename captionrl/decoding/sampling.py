@@ -8,7 +8,7 @@ from torch import Tensor
 from captionrl.decoding.unroll import unroll
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.decoders import Decoder
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import shared_weight_gradients
 from captionrl.networks.word_head import draw
 from captionrl.text.special import PAD
@@ -20,11 +20,11 @@ class Samples(NamedTuple):
 
 
 def sample(decoder: Decoder, features: Features, per_image: int, max_length: int) -> Samples:
-    head, rows = decoder.head, Rows.every(image_count(features), per_image, device_of(features))
+    head, rows = decoder.head, ActiveCaptions.every(image_count(features), per_image, device_of(features))
     softmaxes = head.buffer(len(rows) * max_length)  # kept for the backward pass
     outputs: list[Tensor] = []
 
-    def next_words(rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         step, filled = decoder.step(memory, rows, words, state), sum(map(len, outputs))
         outputs.append(step.output)
         return draw(head.probabilities(step.output, softmaxes[filled : filled + len(rows)])), step.state

@@ -8,7 +8,7 @@ from torch import Tensor
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.decoders import Decoder
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.rows import Rows, State, select
+from captionrl.networks.rows import ActiveCaptions, State, select
 
 WORDS_AT_ONCE = 4096  # bounds lookahead's memory when a small β leaves most of the vocabulary in the running
 
@@ -28,14 +28,14 @@ class PolicySearch:
         self.decoder, self.memory = decoder, decoder.encode(features)
         self.images, self.device = image_count(features), device_of(features)
 
-    def start(self, rows: Rows) -> State:
+    def start(self, rows: ActiveCaptions) -> State:
         return self.decoder.start(self.memory, rows)
 
-    def log_probs(self, rows: Rows, words: Tensor, state: State) -> tuple[Tensor, State]:
+    def log_probs(self, rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         step = self.decoder.step(self.memory, rows, words, state)
         return self.decoder.head.logits(step.output).log_softmax(1), step.state
 
-    def best(self, rows: Rows, words: Tensor, state: State, k: int) -> Choices:
+    def best(self, rows: ActiveCaptions, words: Tensor, state: State, k: int) -> Choices:
         """Each row's k best next words."""
         log_probs, state = self.log_probs(rows, words, state)
         return Choices(*top(log_probs, k), state)
@@ -49,10 +49,10 @@ class LookaheadSearch(PolicySearch):
         self.sentence_policy, self.beta, self.ceiling = sentence_policy, beta, 1 - beta
         self.embedded_images = sentence_policy.embed_images(features)
 
-    def start(self, rows: Rows) -> State:
+    def start(self, rows: ActiveCaptions) -> State:
         return *super().start(rows), *self.sentence_policy.reader.lstm.zeros(len(rows))
 
-    def best(self, rows: Rows, words: Tensor, state: State, k: int) -> Choices:
+    def best(self, rows: ActiveCaptions, words: Tensor, state: State, k: int) -> Choices:
         log_probs, policy_state = self.log_probs(rows, words, state[:-2])
         prefix = self.sentence_policy.reader.step(words, state[-2:])
         weighted = log_probs.mul_(self.beta).nan_to_num_(-torch.inf, neginf=-torch.inf)  # at β = 0, a ban stays a ban

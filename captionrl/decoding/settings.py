@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from captionrl.errors import UserError, unknown
-from captionrl.settings import require_range
+from captionrl.runtime.settings import require_range
 
 LENGTH_LIMIT = 1024
 

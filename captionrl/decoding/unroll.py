@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from captionrl.networks.rows import Rows, State, select
+from captionrl.networks.rows import ActiveCaptions, State, select
 from captionrl.text.special import BOS, EOS, PAD
 
-NextWords = Callable[[Rows, Tensor, State], tuple[Tensor, State]]
+NextWords = Callable[[ActiveCaptions, Tensor, State], tuple[Tensor, State]]
 
 
-def unroll(next_words: NextWords, rows: Rows, state: State, max_length: int) -> Tensor:
+def unroll(next_words: NextWords, rows: ActiveCaptions, state: State, max_length: int) -> Tensor:
     """(N, T) tokens. A caption that ends has its EOS and then PAD; one that is cut off at the limit has no EOS."""
     tokens = torch.full((max_length, len(rows)), PAD, device=rows.slot.device)
     words = torch.full_like(rows.slot, BOS)

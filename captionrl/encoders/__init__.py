@@ -1,5 +1,6 @@
 """Frozen image encoders."""
 
-from captionrl.encoders.encoder import PATCHES, READY, Encoder, EncoderSpec
+from captionrl.encoders.encoder import Encoder
+from captionrl.encoders.spec import PATCHES, READY, EncoderSpec
 
 __all__ = ["PATCHES", "READY", "Encoder", "EncoderSpec"]

@@ -7,7 +7,7 @@ import torch
 from timm.data.config import resolve_model_data_config
 from torch import Tensor, nn
 
-from captionrl.encoders.encoder import HUB, RANDOM_WEIGHTS
+from captionrl.encoders.spec import HUB, RANDOM_WEIGHTS
 from captionrl.errors import UserError, unknown
 
 

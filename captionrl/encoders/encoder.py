@@ -1,9 +1,8 @@
 """From pictures to features, the same way for the feature store and for a user's photo."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +11,15 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from captionrl import allocator
 from captionrl.encoders.patches import PatchStatistics
+from captionrl.encoders.spec import PATCHES, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import FINE, GRID, POOLED
-from captionrl.files import file_digest
-from captionrl.images import load_image
+from captionrl.images.loading import load_image
+from captionrl.runtime import allocator
 lazy from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
 
-PATCHES = "patches"  # built in, with no weights
-READY = "ready"  # the data came as features, so no encoder is known
-RANDOM_WEIGHTS = "random"
-HUB = "hf-hub:"  # followed by OWNER/REPOSITORY/FILE
-
 ImageSource = Path | Image.Image
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    """All that decides an image's features. `Encoder` fills in what is None from the backbone."""
-
-    name: str
-    weights: str | None = None  # None for the published ones, "random", a file, or a file on the hub
-    weights_digest: str | None = None
-    image_size: int | None = None  # the whole image is resized to this square
-    grid_size: int | None = None  # larger grids are averaged down to this side
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    interpolation: str | None = None
-
-    def portable(self) -> EncoderSpec:
-        """With a file of weights known by its contents, wherever it lies."""
-        return replace(self, weights=self.weights_digest or self.weights)
-
-    def fits(self, asked: EncoderSpec) -> bool:
-        """Whether this is what `asked` comes to once the backbone has filled it in."""
-        if self.name == asked.name == READY:
-            return True
-        same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))
-        return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
-
-    def with_weights(self, weights: str | None) -> EncoderSpec:
-        if weights and weights.startswith(HUB) and not re.fullmatch(f"{HUB}[^/]+/[^/]+/.+", weights):
-            raise UserError(f"Name a file on the hub as {HUB}OWNER/REPOSITORY/FILE, not {weights}.")
-        if weights is None or weights == RANDOM_WEIGHTS or weights.startswith(HUB):
-            return replace(self, weights=weights, weights_digest=None)
-        path = Path(weights).expanduser().resolve()
-        if not path.is_file():
-            raise UserError(f"The encoder's weights are not at {path}. Name their file with encoder_weights=FILE.")
-        return replace(self, weights=str(path), weights_digest=file_digest(path))
 
 
 class Encoder(nn.Module):

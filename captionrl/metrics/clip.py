@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 lazy import open_clip
 
 from captionrl.errors import UserError, unknown
-from captionrl.images import load_image
+from captionrl.images.loading import load_image
 
 PAPER_MODEL, PAPER_WEIGHTS = "ViT-B-32-quickgelu", "openai"
 PROMPT = "A photo depicts "

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from captionrl.features import Level
 from captionrl.networks.first_order import refuse_second_derivative
-from captionrl.networks.rows import Rows
+from captionrl.networks.rows import ActiveCaptions
 from captionrl.networks.stepwise import StepLinear
 
 
@@ -30,7 +30,7 @@ class AdditiveAttention(nn.Module):
     def prepare(self, level: Level) -> Attended:
         return Attended(level, 2 * self.key(level.vectors))
 
-    def weights(self, attended: Attended, rows: Rows, hidden: Tensor) -> Tensor:  # (N, K)
+    def weights(self, attended: Attended, rows: ActiveCaptions, hidden: Tensor) -> Tensor:  # (N, K)
         # tanh(x) = 2·sigmoid(2x) − 1, and the softmax cancels the constant.
         query, vector = 2 * self.query(hidden), 2 * self.score.to(attended.keys.dtype)
         scores: Tensor = _Scores.apply(attended.keys, rows.image, query, vector)
@@ -38,13 +38,13 @@ class AdditiveAttention(nn.Module):
             scores = scores.masked_fill(~rows.of(attended.level.mask), -torch.inf)
         return scores.softmax(1)
 
-    def forward(self, attended: Attended, rows: Rows, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, attended: Attended, rows: ActiveCaptions, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The context (N, H) and the weights (N, K)."""
         weights = self.weights(attended, rows, hidden)
         return weighted_sum(attended.level.vectors, rows, weights), weights
 
 
-def weighted_sum(vectors: Tensor, rows: Rows, weights: Tensor) -> Tensor:
+def weighted_sum(vectors: Tensor, rows: ActiveCaptions, weights: Tensor) -> Tensor:
     return rows.from_images(rows.to_images(weights, len(vectors)) @ vectors)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from captionrl.networks.layers import Dropout, LSTMCell
 from captionrl.networks.rows import Packed, State, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
-from captionrl.settings import require_range
+from captionrl.runtime.settings import require_range
 from captionrl.text.special import BOS, PAD, UNK
 
 

@@ -11,7 +11,7 @@ State = tuple[Tensor, ...]  # each (N, ...), one entry per row
 
 
 @dataclass(frozen=True)
-class Rows:
+class ActiveCaptions:
     """N live captions out of a table of images × `per_image`."""
 
     slot: Tensor  # (N,) the place in that table, flattened
@@ -19,18 +19,18 @@ class Rows:
     per_image: int
 
     @classmethod
-    def at(cls, slot: Tensor, per_image: int) -> Rows:
+    def at(cls, slot: Tensor, per_image: int) -> ActiveCaptions:
         return cls(slot, slot // per_image, per_image)
 
     @classmethod
-    def every(cls, images: int, per_image: int, device: torch.device) -> Rows:
+    def every(cls, images: int, per_image: int, device: torch.device) -> ActiveCaptions:
         return cls.at(torch.arange(images * per_image, device=device), per_image)
 
     def __len__(self) -> int:
         return len(self.slot)
 
-    def __getitem__(self, index: Tensor | slice) -> Rows:
-        return Rows(self.slot[index], self.image[index], self.per_image)
+    def __getitem__(self, index: Tensor | slice) -> ActiveCaptions:
+        return ActiveCaptions(self.slot[index], self.image[index], self.per_image)
 
     def of(self, per_image: Tensor) -> Tensor:
         """Each row's entry of a (B, ...) tensor."""

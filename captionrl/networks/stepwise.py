@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captionrl.networks.first_order import refuse_second_derivative
-from captionrl.networks.products import compute_dtype, input_gradient, linear
+from captionrl.runtime.products import compute_dtype, input_gradient, linear
 
 
 class Notes:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.networks.first_order import refuse_second_derivative
-from captionrl.networks.products import compute_dtype, linear
+from captionrl.runtime.products import compute_dtype, linear
 from captionrl.text.special import BOS, PAD, UNK
 
 ALIGNMENT = 16  # a product into rows that start on cache lines is a third faster

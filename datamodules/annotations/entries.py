@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import IMAGE_SUFFIXES
+from captionrl.images.loading import IMAGE_SUFFIXES
 from datamodules.annotations.captions import (
     FLAGGED,
     UnclearCaptionsError,

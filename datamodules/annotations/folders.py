@@ -12,7 +12,7 @@ from datamodules.annotations.json_files import read_json
 from datamodules.annotations.model_output import Author, author_of, walk_data
 from datamodules.annotations.sidecars import read_sidecars, sidecar_names
 from datamodules.annotations.tables import read_table
-from datamodules.ready_features import feature_key, is_feature_table
+from datamodules.features.ready_features import feature_key, is_feature_table
 
 type Tree = dict[str, list[str]]  # each folder's file names
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import is_image_name
+from captionrl.images.loading import is_image_name
 from datamodules.annotations.entries import SPLIT_WORDS, Annotations, Entry, normal_name, quote, read_text
-from datamodules.ready_features import feature_key
+from datamodules.features.ready_features import feature_key
 
 _SPLIT_LIST = re.compile(rf"(?:flickr_?\d+k[._])?({'|'.join(SPLIT_WORDS)})_?(?:images|list|ids)?\.txt", re.IGNORECASE)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from captionrl.images import is_image_name
+from captionrl.images.loading import is_image_name
 from captionrl.text.scripts import UNSPACED_RUN
 from datamodules.annotations.captions import is_blank
 from datamodules.annotations.columns import Columns, image_column

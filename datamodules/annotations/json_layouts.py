@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from captionrl.images import is_image_name
+from captionrl.images.loading import is_image_name
 from datamodules.annotations.columns import AmbiguousColumnsError, find_columns, image_column, plain_name
 from datamodules.annotations.entries import id_of, normal_name, split_of, whole_number
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from pathlib import Path
 
-from captionrl.images import walk
+from captionrl.images.loading import walk
 from datamodules.annotations.entries import Annotations
 from datamodules.annotations.given_splits import split_in_name
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from captionrl.images import is_image_name
+from captionrl.images.loading import is_image_name
 from datamodules.annotations.entries import (
     MARKED,
     Annotations,

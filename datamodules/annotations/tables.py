@@ -6,7 +6,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images import is_image_name
+from captionrl.images.loading import is_image_name
 from datamodules.annotations.captions import FLAGGED, flag_keys, is_blank, truth
 from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
 from datamodules.annotations.entries import IMAGE_SUFFIX, Annotations, Collector, NotAnnotationsError, quote, read_text

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from captionrl.progress import notice
+from captionrl.runtime.progress import notice
 from experiments.ablation.design import Design
 from experiments.ablation.record import StudyRecord
 from experiments.ablation.scheduler import Scheduler

@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.files import file_digest, value_digest
+from captionrl.runtime.files import file_digest, value_digest
 from experiments.ablation.cautions import ONE_SEED, Training, cautions
 from experiments.ablation.rows import check_trainers, plan_rows
 from experiments.ablation.steps import count_steps, set_steps
 from experiments.ablation.study import Study
-from experiments.folders import StageFolder
-from experiments.plan import POLICY, Stage
-from experiments.runner import DataSets, current_key, keys_of_inputs
-from experiments.stage_files import StageFiles
+from experiments.config.plan import POLICY, Stage
+from experiments.training.folders import StageFolder
+from experiments.training.runner import DataSets, current_key, keys_of_inputs
+from experiments.training.stage_files import StageFiles
 
 
 @dataclass(eq=False)

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 import captionrl
-from captionrl import termination
 from captionrl.errors import UserError
+from captionrl.runtime import termination
 from experiments.ablation.slots import Slot
 
 # Imported once, by a server that every process then forks from.
-PRELOAD = ["experiments.ablation.work", "experiments.ablation.processes", "experiments.cli", "torch._dynamo"]
+PRELOAD = ["experiments.ablation.work", "experiments.ablation.processes", "experiments.cli.commands", "torch._dynamo"]
 
 
 def start_server() -> Any:

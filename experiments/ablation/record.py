@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.files import write_json
 from captionrl.formats import FORMAT_VERSIONS, check_format
+from captionrl.runtime.files import write_json
 from experiments.ablation.design import Design, Task
 
 RECORD_FILE = "study.json"

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from captionrl.errors import UserError
-from captionrl.files import value_digest
+from captionrl.runtime.files import value_digest
 from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Row, Study
-from experiments.keys import keys_of, type_of, unknown_key
-from experiments.launch import make_trainer
-from experiments.plan import SHARED_KEYS, Stage, plan, size_of
-from experiments.recipe import NAMES
-from experiments.schema import MODULES, CaptionerConfig
-from experiments.study_keys import StudyKeys
+from experiments.config.keys import keys_of, type_of, unknown_key
+from experiments.config.plan import SHARED_KEYS, Stage, plan, size_of
+from experiments.config.recipe import NAMES
+from experiments.config.schema import MODULES, CaptionerConfig
+from experiments.config.study_keys import StudyKeys
+from experiments.training.launch import make_trainer
 
 
 def plan_rows(study: Study) -> dict[str, list[Stage]]:

@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 from filelock import BaseFileLock, Timeout
 
-from captionrl import termination
 from captionrl.errors import UserError
-from captionrl.progress import SECONDS_BETWEEN_LOG_LINES, notice
+from captionrl.runtime import termination
+from captionrl.runtime.progress import SECONDS_BETWEEN_LOG_LINES, notice
 from experiments.ablation.design import Design, Task
 from experiments.ablation.forecast import Forecast, readable_time
 from experiments.ablation.processes import Job, start_server
 from experiments.ablation.slots import Slot
 from experiments.ablation.work import extract_features, train_and_caption
-from experiments.folders import stage_lock
+from experiments.training.folders import stage_lock
 
 SECONDS_BETWEEN_LOOKS = 1
 

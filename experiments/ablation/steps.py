@@ -3,16 +3,16 @@
 import math
 
 from captionrl.errors import UserError
-from datamodules.extraction import Share
-from datamodules.loading import TrainingDraws
+from datamodules.features.extraction import RankShard
+from datamodules.loading import TrainingSampler
 from datamodules.prepared import PreparedData
-from experiments.schema import StageConfig
+from experiments.config.schema import StageConfig
 
 LIGHTNING_DEFAULT_EPOCHS = 1000
 
 
 def steps_per_epoch(config: StageConfig, data: PreparedData) -> int:
-    draws = TrainingDraws(data.split("train"), config.batch_size, 0, Share(), at_least=config.min_epoch_batches)
+    draws = TrainingSampler(data.split("train"), config.batch_size, 0, RankShard(), at_least=config.min_epoch_batches)
     batches, limit = len(draws), config.trainer.get("limit_train_batches")
     if limit is not None:
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)

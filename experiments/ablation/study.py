@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
-from experiments.plan import size_of
-from experiments.recipe import SUFFIXES, Recipe, dotted_keys, located, read_yaml
+from experiments.config.plan import size_of
+from experiments.config.recipe import SUFFIXES, Recipe, dotted_keys, located, read_yaml
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parents[1] / "studies").glob("*.yaml"))}
 SETTINGS = {"title": None, "source": None, "seeds": [0, 1, 2], "split": "test"}  # of the study, and not of its stages

@@ -6,12 +6,12 @@ from typing import Any
 from captionrl.errors import UserError
 from captionrl.networks.decoders import DECODERS
 from experiments.ablation.design import Task
-from experiments.build import levels_needed
-from experiments.evaluation import evaluate
-from experiments.launch import hardware
-from experiments.plan import Stage
-from experiments.runner import Runner
-from experiments.schema import RlConfig, XeConfig
+from experiments.config.plan import Stage
+from experiments.config.schema import RlConfig, XeConfig
+from experiments.evaluation.split_scores import evaluate
+from experiments.training.builder import levels_needed
+from experiments.training.launch import hardware
+from experiments.training.runner import Runner
 
 
 def extract_features(stages: Sequence[Stage]) -> None:

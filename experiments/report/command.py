@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
-from captionrl.files import atomic_write
+from captionrl.runtime.files import atomic_write
 from experiments.ablation.command import prepare_study
 from experiments.ablation.design import Design
 from experiments.ablation.record import RECORD_FILE, StudyRecord
 from experiments.ablation.study import SCORED_SPLITS, names_a_study
 from experiments.ablation.work import places_of
-from experiments.keys import apply
+from experiments.config.keys import apply
 from experiments.report.exports import as_csv, as_latex, as_markdown
 from experiments.report.html import as_html
 from experiments.report.results import Results, measure
 from experiments.report.subject import Subject, subject_of_folders, subject_of_study
 from experiments.report.trained import Places, StudyPlaces
-from experiments.runner import DataSets
+from experiments.training.runner import DataSets
 
 FORMATS = (".html", ".md", ".tex", ".csv")
 GALLERY_SIZE = 48

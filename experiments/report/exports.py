@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from captionrl.progress import printable
+from captionrl.runtime.progress import printable
 from experiments.report.results import COMPARED, MAIN, Comparison, Results, RowResult
 from experiments.report.sheets import headline, sheets, with_short_verdicts
 from experiments.tables import csv_bytes, table

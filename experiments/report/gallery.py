@@ -9,8 +9,8 @@ import numpy as np
 
 from captionrl.encoders import READY
 from captionrl.errors import UserError
-from captionrl.images import load_image
-from captionrl.progress import notice
+from captionrl.images.loading import load_image
+from captionrl.runtime.progress import notice
 from datamodules.records import ImageRecord
 from experiments.report.results import MAIN, Results, RowResult, Run
 from experiments.report.words import Word, explain_words

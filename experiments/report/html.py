@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from captionrl.pictures import LEVEL_LABELS
+from captionrl.images.attention_picture import LEVEL_LABELS
 from experiments.report.charts import curve_charts, difference_axis
 from experiments.report.gallery import make_gallery
 from experiments.report.results import COMPARED, MAIN, Results

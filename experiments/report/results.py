@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from captionrl.errors import UserError
-from captionrl.files import refuse_to_overwrite
 from captionrl.metrics import score_captions
 from captionrl.metrics.intervals import Interval, image_values, paired_interval
-from captionrl.progress import notice
+from captionrl.runtime.files import refuse_to_overwrite
+from captionrl.runtime.progress import notice
 from datamodules.prepared import PreparedData
 from datamodules.records import ImageRecord
 from experiments.ablation.cautions import ONE_SEED, Training, cautions
-from experiments.folders import kept_start
-from experiments.held_out import held_out_data
+from experiments.evaluation.held_out import held_out_data
 from experiments.report.subject import Entry, Subject
 from experiments.report.trained import Trained
-from experiments.runner import DataSets
+from experiments.training.folders import kept_start
+from experiments.training.runner import DataSets
 
 MAIN = "CIDEr"
 COMPARED = (MAIN, "BLEU-4", "ROUGE-L")

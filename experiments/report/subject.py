@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.progress import notice
+from captionrl.runtime.progress import notice
 from experiments.ablation.record import RECORD_FILE, StudyRecord
-from experiments.folders import StageFolder
 from experiments.report.trained import Places, Trained
+from experiments.training.folders import StageFolder
 
 
 @dataclass

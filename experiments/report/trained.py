@@ -10,10 +10,10 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.networks.decoders import DECODERS
 from datamodules.annotations.entries import normal_name
 from datamodules.prepared import DataSettings, PreparedData
-from experiments.evaluation import data_settings, evaluate
-from experiments.folders import StageFolder
-from experiments.plan import POLICY
-from experiments.predictions import read_predictions
+from experiments.config.plan import POLICY
+from experiments.evaluation.predictions import read_predictions
+from experiments.evaluation.split_scores import data_settings, evaluate
+from experiments.training.folders import StageFolder
 
 
 @dataclass

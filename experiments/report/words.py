@@ -15,7 +15,7 @@ from captionrl.features import Features
 from captionrl.networks.rows import Packed
 from captionrl.text.special import EOS
 from captionrl.text.tokenizer import detokenize
-from datamodules.extraction import Share, extract
+from datamodules.features.extraction import RankShard, extract
 from experiments.report.results import Run
 
 
@@ -57,7 +57,7 @@ def _as_base64(cells: Tensor) -> str:
 def _features(run: Run, model: Checkpoint, images: list[int]) -> Features:
     data, levels = run.data, sorted({level for network in model.networks.values() for level in network.levels})
     records = {data.digests[image]: data.images[image] for image in images}
-    for reason in extract(data.store, data.encoder, records, levels, torch.device("cpu"), Share()).values():
+    for reason in extract(data.store, data.encoder, records, levels, torch.device("cpu"), RankShard()).values():
         raise UserError(reason)
     digests = {image: data.digests[image] for image in images}
     return {level: data.store.reader(level, digests).read(images) for level in levels}

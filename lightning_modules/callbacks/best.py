@@ -7,7 +7,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
-from captionrl.files import atomic_write
+from captionrl.runtime.files import atomic_write
 from lightning_modules.base import StageModule
 from lightning_modules.captioning import CaptioningModule
 

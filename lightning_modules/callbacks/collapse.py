@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from captionrl.progress import notice
+from captionrl.runtime.progress import notice
 from lightning_modules.base import StageModule
 from lightning_modules.callbacks.curves import Row
 from lightning_modules.captioning import CaptioningModule
-from lightning_modules.sample_curves import SampleCurves
+from lightning_modules.rl.sample_curves import SampleCurves
 
 # Each curve's unhealthy range, and what that means.
 SAMPLE_SYMPTOMS = {

@@ -12,10 +12,10 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from captionrl.distributed import sum_over_ranks
 from captionrl.errors import UserError
-from captionrl.files import atomic_write
-from captionrl.progress import notice
+from captionrl.runtime.files import atomic_write
+from captionrl.runtime.progress import notice
+from captionrl.runtime.ranks import sum_over_ranks
 from lightning_modules.base import StageModule
 
 Row = dict[str, float]

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 
-from captionrl.progress import track
+from captionrl.runtime.progress import track
 
 
 class StageProgress(pl.Callback):

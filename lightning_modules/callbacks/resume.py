@@ -12,11 +12,11 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from captionrl import termination
-from captionrl.distributed import sum_over_ranks
 from captionrl.errors import UserError
-from captionrl.files import atomic_write, is_whole_zip
 from captionrl.formats import check_format
+from captionrl.runtime import termination
+from captionrl.runtime.files import atomic_write, is_whole_zip
+from captionrl.runtime.ranks import sum_over_ranks
 
 
 class ResumeCheckpoint(pl.Callback):

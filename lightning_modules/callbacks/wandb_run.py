@@ -13,8 +13,8 @@ from typing import Any
 import pytorch_lightning as pl
 lazy import wandb
 
-from captionrl.images import load_image
-from captionrl.progress import notice
+from captionrl.images.loading import load_image
+from captionrl.runtime.progress import notice
 from lightning_modules.callbacks.best import examples_of
 from lightning_modules.callbacks.curves import Row
 

@@ -21,7 +21,9 @@ from experiments import cli
 
 PATIENCE = 240  # seconds until a hang counts as one
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["experiments.runner", "experiments.evaluation", "experiments.cli", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    ["experiments.training.runner", "experiments.evaluation.split_scores", "experiments.cli.commands", "torch._dynamo"]
+)
 BIN = Path(sys.executable).parent
 
 

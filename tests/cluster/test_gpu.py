@@ -23,7 +23,7 @@ def test_sigterm_resume_and_evaluation(train, ranks):
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} CUDA devices")
     keys = ["rl-mlpr", CUDA, "trainer.log_every_n_steps=1"]
-    trip = Trip("lightning_modules.rl.RlModule.training_step", 3, SIGTERM, rank=ranks - 1)
+    trip = Trip("lightning_modules.rl.module.RlModule.training_step", 3, SIGTERM, rank=ranks - 1)
     train(*keys, ranks=ranks, prepare=[trip]).wait(143)
     done = train(*keys, ranks=ranks).wait()
     assert [row["step"] for row in rows(done.folders["rl-mlpr"])] == [1, 2, 3, 4, 5, 6, 6]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from captionrl.checkpoint import Checkpoint
-from datamodules import extraction
-from datamodules.store import FeatureStore
+from datamodules.features import extraction
+from datamodules.features.store import FeatureStore
 from tests.cluster.harness import Trip, assert_same_stage
 
 pytestmark = pytest.mark.kills
@@ -30,7 +30,7 @@ def test_twenty_kills_in_a_stage(train, tmp_path, recipe):
     unbroken = folder.rename(tmp_path / "unbroken")
     kills, finished, delays = 0, None, moments(recipe)
     while kills < KILLS:
-        trip = Trip("experiments.folders.StageFolder.begin", 1, SIGKILL, delay=delays.send(finished))
+        trip = Trip("experiments.training.folders.StageFolder.begin", 1, SIGKILL, delay=delays.send(finished))
         train(*keys, prepare=[trip]).wait(0, -SIGKILL)
         for checkpoint in folder.glob("*.ckpt"):
             assert Checkpoint.load(checkpoint).networks
@@ -68,7 +68,7 @@ def test_twenty_kills_in_extraction(train, tmp_path):
         if finished:
             shutil.rmtree(tmp_path / "cache" / "features")
         shutil.rmtree(tmp_path / "runs", ignore_errors=True)
-        trip = Trip("datamodules.store.FeatureStore.append", 1, SIGKILL, delay=delays.send(finished) / 4)
+        trip = Trip("datamodules.features.store.FeatureStore.append", 1, SIGKILL, delay=delays.send(finished) / 4)
         train(*keys, prepare=[write_each_image, trip]).wait(0, -SIGKILL)
         kept = features(tmp_path / "cache")
         assert all(torch.equal(vectors, unbroken[key]) for key, vectors in kept.items())

@@ -10,12 +10,12 @@ import torch
 from captionrl.decoding import Samples
 from captionrl.networks.decoders import DECODERS
 from datamodules import datamodule
-from datamodules.store import FeatureStore
-from lightning_modules import rl
+from datamodules.features.store import FeatureStore
 from lightning_modules.base import StageModule
+from lightning_modules.rl import module as rl
 from tests.cluster.harness import Command, Trip, assert_same_stage, rows, weights
 
-RL_STEP = "lightning_modules.rl.RlModule.training_step"
+RL_STEP = "lightning_modules.rl.module.RlModule.training_step"
 
 
 def record_gradients(folder, rank):

@@ -13,7 +13,7 @@ from lightning_modules.captioning import CaptioningModule
 from tests.cluster.harness import PATIENCE, Command, Trip, assert_same_stage, rows, weights
 
 XE_STEP = "lightning_modules.xe.XeModule.training_step"
-RL_STEP = "lightning_modules.rl.RlModule.training_step"
+RL_STEP = "lightning_modules.rl.module.RlModule.training_step"
 EMBEDDING_STEP = "lightning_modules.embedding.EmbeddingModule.training_step"
 VALIDATION = "lightning_modules.base.StageModule.validation_step"
 
@@ -83,7 +83,7 @@ def test_sigterm_in_the_last_validation_finishes_the_stage_and_starts_no_other(t
 
 
 def test_sigterm_to_one_rank_in_extraction_ends_both(train, tmp_path):
-    trip = Trip("datamodules.store.FeatureStore.append", 1, SIGTERM, rank=1)
+    trip = Trip("datamodules.features.store.FeatureStore.append", 1, SIGTERM, rank=1)
     stopped = train("pretrain-xe", f"cache_dir={tmp_path}", ranks=2, prepare=[trip]).wait(143)
     assert "Traceback" not in stopped.errors
     assert not list(tmp_path.glob("runs/*/*.ckpt"))
@@ -107,8 +107,8 @@ def test_kills_between_the_files_of_a_stage(train, tmp_path):
     for trip in [
         Trip("os.fsync", 6, SIGKILL),  # in the middle of writing resume.ckpt
         Trip("lightning_modules.callbacks.curves.Curves.on_validation_end", 1, SIGKILL),  # after model.ckpt
-        Trip("experiments.folders.StageFolder.finish", 1, SIGKILL),
-        Trip("experiments.folders.StageFolder.drop_resume", 1, SIGKILL),  # after result.json
+        Trip("experiments.training.folders.StageFolder.finish", 1, SIGKILL),
+        Trip("experiments.training.folders.StageFolder.drop_resume", 1, SIGKILL),  # after result.json
     ]:
         train(*keys, prepare=[trip]).wait(-SIGKILL)
         state = saved(tmp_path / "runs")

@@ -10,10 +10,10 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
-from captionrl import progress
 from captionrl.errors import UserError
-from experiments.plan import plan
-from experiments.runner import Runner
+from captionrl.runtime import progress
+from experiments.config.plan import plan
+from experiments.training.runner import Runner
 from lightning_modules.base import StageModule
 from lightning_modules.callbacks.collapse import CollapseWarning
 from tests.cluster.harness import PATIENCE, rows

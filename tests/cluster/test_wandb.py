@@ -18,7 +18,7 @@ lazy from wandb_workspaces.workspaces import Workspace
 
 from tests.cluster.harness import Command, Trip, rows
 
-RL_STEP = "lightning_modules.rl.RlModule.training_step"
+RL_STEP = "lightning_modules.rl.module.RlModule.training_step"
 BLOCK = 32768
 
 

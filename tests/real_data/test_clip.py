@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from captionrl.encoders import Encoder, EncoderSpec
-from captionrl.images import load_image
+from captionrl.images.loading import load_image
 from captionrl.metrics.clip import Clip, ClipSpec
-from datamodules.sources import load_dataset
+from datamodules.sources.dataset import load_dataset
 
 pytestmark = pytest.mark.real_data
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from captionrl.images import find_images, load_image
+from captionrl.images.loading import find_images, load_image
 from datamodules.annotations import read_references
-from datamodules.sources import load_dataset
+from datamodules.sources.dataset import load_dataset
 
 pytestmark = pytest.mark.real_data
 

@@ -15,7 +15,7 @@ from captionrl.metrics import score_captions
 from captionrl.metrics.scores import BLEU_NAMES
 from captionrl.text.tokenizer import detokenize, tokenize, tokenize_all
 from datamodules.annotations import read_references
-from experiments.predictions import read_predictions
+from experiments.evaluation.predictions import read_predictions
 from experiments.scoring import score_files
 
 pytestmark = pytest.mark.real_data

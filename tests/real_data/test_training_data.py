@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from datamodules.annotations.grades import read_grades
 from datamodules.corpus import Corpus
-from datamodules.grades import read_grades
-from datamodules.sources import load_dataset
+from datamodules.sources.dataset import load_dataset
 
 pytestmark = pytest.mark.real_data
 

@@ -11,8 +11,8 @@ from captionrl import Captioner
 from captionrl.encoders import Encoder
 from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS
-from datamodules.store import FeatureStore
-from experiments.folders import StageFolder
+from datamodules.features.store import FeatureStore
+from experiments.training.folders import StageFolder
 
 EXAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
 
@@ -35,7 +35,7 @@ def test_each_current_format_has_an_example():
         }
         for each in EXAMPLES
     ]
-    studies = [read(path)["format"] for path in Path(__file__).parents[1].glob("studies/stored/**/*.json")]
+    studies = [read(path)["format"] for path in Path(__file__).parent.glob("study-*/study.json")]
     assert FORMAT_VERSIONS in [each | {"study": study} for each in versions for study in studies]
 
 

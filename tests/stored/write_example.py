@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from captionrl import Captioner
-from captionrl.files import file_digest
+from captionrl.runtime.files import file_digest
 
 # Relative folders keep this machine's paths out of the files. MLPR with REN stores the most kinds of network.
 KEYS = "size=tiny runs_dir=runs cache_dir=cache scene_count=32 grid_size=2 decoder.width=16 ren.gamma=15"

@@ -7,7 +7,7 @@ from captionrl.networks.decoders.lstm import CnnRnn, FedLstm
 from captionrl.networks.decoders.show_attend import HardAttention, SoftAttention
 from captionrl.networks.decoders.topdown import Haf, TopDown
 from captionrl.networks.decoders.transformer import Transformer
-from captionrl.plugins import find_part
+from captionrl.runtime.plugins.parts import find_part
 
 __all__ = ["DECODERS", "Decoder", "DecoderSettings", "Step", "find_decoder"]
 

@@ -10,7 +10,7 @@ from captionrl.networks.attention import AdditiveAttention, Attended
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.layers import ImageMap, lstm_update
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import StepLinear
 
 
@@ -31,11 +31,11 @@ class Att2in(Decoder):
     def encode(self, features: Features) -> Attended:
         return self.attention.prepare(self.grid(features))
 
-    def start(self, memory: Attended, rows: Rows) -> State:
+    def start(self, memory: Attended, rows: ActiveCaptions) -> State:
         zeros = self.head.weight.new_zeros(len(rows), self.settings.width)
         return zeros, zeros
 
-    def step(self, memory: Attended, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Attended, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         width, (hidden, cell) = self.settings.width, state
         context, weights = self.attention(memory, rows, hidden)
         switches, pair = self.gates(torch.cat([self.embed(words), hidden], 1)).split([3 * width, 2 * width], 1)

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from captionrl.features import Features
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.layers import Dropout
-from captionrl.networks.rows import Packed, Rows, State, first
+from captionrl.networks.rows import ActiveCaptions, Packed, State, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
 from captionrl.networks.word_head import WordHead, draw
-from captionrl.settings import require_range
+from captionrl.runtime.settings import require_range
 from captionrl.text.special import BOS
 
 
@@ -58,11 +58,11 @@ class Decoder(Network, ABC):
         """The work that is done once per image. The result comes back as `memory`."""
 
     @abstractmethod
-    def start(self, memory: Any, rows: Rows) -> State:
+    def start(self, memory: Any, rows: ActiveCaptions) -> State:
         """The state before the first word."""
 
     @abstractmethod
-    def step(self, memory: Any, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Any, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         """Read each row's last word (N,), which is BOS at first."""
 
     def embed(self, words: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class Decoder(Network, ABC):
 
     def follow(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Iterator[Step]:
         """The steps that predict the given captions' tokens, in `packed`'s order."""
-        memory, rows = self.encode(features), Rows.at(packed.order, captions.shape[1])
+        memory, rows = self.encode(features), ActiveCaptions.at(packed.order, captions.shape[1])
         state, step = self.start(memory, rows), None
         for words in packed.pack(last_words(captions)).split(packed.counts):
             if own_words and step:

@@ -6,7 +6,7 @@ from captionrl.features import POOLED, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.layers import ImageMap, LSTMCell
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 
 
 class CnnRnn(Decoder):
@@ -23,10 +23,10 @@ class CnnRnn(Decoder):
         image = self.image(features).vectors[:, 0]
         return self.lstm([image], *self.lstm.zeros(len(image)))
 
-    def start(self, memory: State, rows: Rows) -> State:
+    def start(self, memory: State, rows: ActiveCaptions) -> State:
         return tuple(rows.of(part) for part in memory)
 
-    def step(self, memory: State, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: State, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         hidden, cell = self.lstm([self.embed(words)], *state)
         return Step(self.dropout(hidden), (hidden, cell))
 
@@ -45,9 +45,9 @@ class FedLstm(Decoder):
     def encode(self, features: Features) -> Tensor:
         return self.image_gates(self.image(features).vectors[:, 0])
 
-    def start(self, memory: Tensor, rows: Rows) -> State:
+    def start(self, memory: Tensor, rows: ActiveCaptions) -> State:
         return self.lstm.zeros(len(rows))
 
-    def step(self, memory: Tensor, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Tensor, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         hidden, cell = self.lstm([self.embed(words)], *state, fixed=rows.of(memory))
         return Step(self.dropout(hidden), (hidden, cell))

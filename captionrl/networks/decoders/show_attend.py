@@ -8,7 +8,7 @@ from captionrl.networks.attention import AdditiveAttention, Attended, weighted_s
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.layers import ImageMap, LSTMCell, tanh
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import StepLinear
 
 
@@ -28,10 +28,10 @@ class SoftAttention(Decoder):
     def encode(self, features: Features) -> Attended:
         return self.attention.prepare(self.grid(features))
 
-    def start(self, memory: Attended, rows: Rows) -> State:
+    def start(self, memory: Attended, rows: ActiveCaptions) -> State:
         return rows.of(tanh(self.initial(memory.level.mean()))).chunk(2, 1)
 
-    def step(self, memory: Attended, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Attended, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         word, (hidden, cell) = self.embed(words), state
         weights = self.focus(self.attention.weights(memory, rows, hidden))
         context = weighted_sum(memory.level.vectors, rows, weights) * (2 * self.context_gate(hidden).sigmoid())

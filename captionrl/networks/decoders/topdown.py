@@ -13,7 +13,7 @@ from captionrl.networks.attention import AdditiveAttention, Attended
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
 from captionrl.networks.layers import ImageMap, LSTMCell
-from captionrl.networks.rows import Rows, State
+from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import StepLinear
 
 
@@ -40,10 +40,10 @@ class TopDown(Decoder):
         levels = [attention.prepare(grid) for attention, grid in zip(self.attention, grids, strict=True)]  # type: ignore[operator]
         return Memory(levels, self.mean_gates(torch.cat([grid.mean() for grid in grids], 1)))
 
-    def start(self, memory: Memory, rows: Rows) -> State:
+    def start(self, memory: Memory, rows: ActiveCaptions) -> State:
         return self.attention_lstm.zeros(len(rows)) * 2
 
-    def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         word, (h1, c1, h2, c2) = self.embed(words), state
         h1, c1 = self.attention_lstm([h2, word], h1, c1, fixed=rows.of(memory.mean_gates))
         looks = [attend(level, rows, h1) for attend, level in zip(self.attention, memory.levels, strict=True)]

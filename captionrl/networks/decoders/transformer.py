@@ -12,7 +12,7 @@ from captionrl.features import GRID, POOLED, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step, last_words
 from captionrl.networks.layers import Dropout, ImageMap
-from captionrl.networks.rows import Packed, Rows, State
+from captionrl.networks.rows import ActiveCaptions, Packed, State
 from captionrl.networks.stepwise import StepLinear
 
 
@@ -44,7 +44,9 @@ class Block(nn.Module):
         keys, values = self.image_in(places).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
         return Seen(keys * keys.shape[-1] ** -0.5, values, mask)
 
-    def forward(self, x: Tensor, read: Callable[[Tensor], Tensor], seen: Seen, rows: Rows) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, read: Callable[[Tensor], Tensor], seen: Seen, rows: ActiveCaptions
+    ) -> tuple[Tensor, Tensor]:
         """(N, H) tokens, and the weights (B, heads, captions, K) on the image. `read` attends to the words so far."""
         x = x + self.dropout(self.words_out(read(self.words_in(self.norms[0](x)).view(len(x), 3, self.heads, -1))))
         queries = rows.to_images(self.image_query(self.norms[1](x)), len(seen.keys))
@@ -76,12 +78,12 @@ class Transformer(Decoder):
         mask = None if mask is None else F.pad(mask, (1, 0), value=True)
         return Memory(pooled[:, 0], [block.see(places, mask) for block in self.blocks])  # type: ignore[operator]
 
-    def start(self, memory: Memory, rows: Rows) -> State:
+    def start(self, memory: Memory, rows: ActiveCaptions) -> State:
         """Each block's keys and values of the words so far, (N, heads, t, d)."""
         _, heads, _, size = memory.blocks[0].keys.shape
         return (memory.blocks[0].keys.new_zeros(len(rows), heads, 0, size),) * (2 * len(self.blocks))
 
-    def step(self, memory: Memory, rows: Rows, words: Tensor, state: State) -> Step:
+    def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         earlier, cache = iter(state), list[Tensor]()
 
         def read(projected: Tensor) -> Tensor:
@@ -101,11 +103,11 @@ class Transformer(Decoder):
             attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
             return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
 
-        rows, positions = Rows.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
+        rows, positions = ActiveCaptions.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
         return self._run(self.encode(features), rows, packed.pack(last_words(captions)), positions, read)[0]
 
     def _run(
-        self, memory: Memory, rows: Rows, words: Tensor, positions: Tensor, read: Callable[[Tensor], Tensor]
+        self, memory: Memory, rows: ActiveCaptions, words: Tensor, positions: Tensor, read: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Tensor]:
         angles = positions[:, None] * self.frequencies
         x = self.embed(words) + torch.cat([angles.sin(), angles.cos()], 1) / 2 + rows.of(memory.pooled)

@@ -1,0 +1,49 @@
+"""Which encoder, with which weights and image transform."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from captionrl.errors import UserError
+from captionrl.runtime.files import file_digest
+
+PATCHES = "patches"  # built in, with no weights
+READY = "ready"  # the data came as features, so no encoder is known
+RANDOM_WEIGHTS = "random"
+HUB = "hf-hub:"  # followed by OWNER/REPOSITORY/FILE
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """All that decides an image's features. `Encoder` fills in what is None from the backbone."""
+
+    name: str
+    weights: str | None = None  # None for the published ones, "random", a file, or a file on the hub
+    weights_digest: str | None = None
+    image_size: int | None = None  # the whole image is resized to this square
+    grid_size: int | None = None  # larger grids are averaged down to this side
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    interpolation: str | None = None
+
+    def portable(self) -> EncoderSpec:
+        """With a file of weights known by its contents, wherever it lies."""
+        return replace(self, weights=self.weights_digest or self.weights)
+
+    def fits(self, asked: EncoderSpec) -> bool:
+        """Whether this is what `asked` comes to once the backbone has filled it in."""
+        if self.name == asked.name == READY:
+            return True
+        same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))
+        return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
+
+    def with_weights(self, weights: str | None) -> EncoderSpec:
+        if weights and weights.startswith(HUB) and not re.fullmatch(f"{HUB}[^/]+/[^/]+/.+", weights):
+            raise UserError(f"Name a file on the hub as {HUB}OWNER/REPOSITORY/FILE, not {weights}.")
+        if weights is None or weights == RANDOM_WEIGHTS or weights.startswith(HUB):
+            return replace(self, weights=weights, weights_digest=None)
+        path = Path(weights).expanduser().resolve()
+        if not path.is_file():
+            raise UserError(f"The encoder's weights are not at {path}. Name their file with encoder_weights=FILE.")
+        return replace(self, weights=str(path), weights_digest=file_digest(path))

@@ -1,0 +1,1 @@
+"""Image files and arrays: finding, loading and drawing on them."""

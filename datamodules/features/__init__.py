@@ -1,0 +1,1 @@
+"""Extracting image features once, and storing them."""

@@ -1,0 +1,91 @@
+"""Filling the feature store with the images that it lacks."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captionrl.encoders import READY, Encoder, EncoderSpec
+from captionrl.errors import UserError
+from captionrl.features import POOLED, levels_of_regions
+from captionrl.runtime.progress import notice, readable_size, track
+from datamodules.annotations.entries import count
+from datamodules.features.store import VALUE, FeatureStore
+from datamodules.records import ImageRecord
+lazy from datamodules.features.ready_features import read_features
+
+IMAGES_PER_WRITE = 128
+
+Extracted = tuple[str, dict[str, Tensor] | UserError]
+
+
+@dataclass(frozen=True)
+class RankShard:
+    """The part of the work that falls to this process."""
+
+    rank: int = 0
+    ranks: int = 1
+
+
+def extract(
+    store: FeatureStore,
+    spec: EncoderSpec,
+    images: Mapping[str, ImageRecord],
+    levels: Sequence[str],
+    device: torch.device,
+    share: RankShard,
+) -> dict[str, str]:
+    """Extract this process's share of `images`, by digest. Returns the reason for each one that cannot be read."""
+    absent = {digest for level in levels for digest in store.lacking(level, images)}
+    lacking = {digest: image for digest, image in images.items() if digest in absent}
+    # Shares follow from the digest, so they do not depend on how far the other ranks have come.
+    mine = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
+    if not mine:
+        return {}
+    if spec.name == READY:
+        results = _imported(mine)
+    else:
+        encoder = Encoder(spec).to(device)
+        spec, results = encoder.spec, zip(mine, encoder.encode([image.path for image in mine.values()]), strict=True)
+
+    unreadable: dict[str, str] = {}
+    pending: dict[str, dict[str, Tensor]] = {}
+    announced = False
+    for digest, result in track(results, "Extracting features", len(mine), quiet=share.rank > 0):
+        if isinstance(result, UserError):
+            unreadable[digest] = str(result)
+            continue
+        # The pooled level takes next to no room, and a later recipe would have to run the backbone again for it.
+        # It is written first, so an image that counts as done after a kill has it too.
+        pending[digest] = {level: result[level].half() for level in (POOLED, *levels)}
+        if not all(vectors.isfinite().all() for vectors in pending[digest].values()):
+            raise UserError(f"The features of {mine[digest].path} are not finite numbers below 65,504.")
+        if not announced:
+            _check_space(store, pending[digest], len(lacking), say=share.rank == 0)
+            announced = True
+        if len(pending) == IMAGES_PER_WRITE:
+            store.append(spec, pending)
+            pending = {}
+    store.append(spec, pending)
+    return unreadable
+
+
+def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
+    digests = {id(image): digest for digest, image in images.items()}
+    for image, regions in read_features(list(images.values())):
+        yield digests[id(image)], levels_of_regions(torch.tensor(regions))
+
+
+def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int, say: bool) -> None:
+    needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
+    store.folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(store.folder).free
+    size = f"The features of {count(images, 'image')} take {readable_size(needed)} in {store.folder}"
+    if needed > free:
+        raise UserError(
+            f"{size}, where {readable_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk."
+        )
+    if say:
+        notice(f"{size}.")

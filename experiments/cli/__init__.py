@@ -1,0 +1,5 @@
+"""The command line."""
+
+lazy from experiments.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,232 @@
+"""The command line. Its imports are lazy, so that `--help` answers at once."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+lazy import yaml
+
+from captionrl.errors import UserError
+from captionrl.runtime.allocator import keep_freed_memory
+from captionrl.runtime.progress import notice
+from experiments.cli.console import is_first_rank, paths_and_keys, show, working
+from experiments.training.supervision import supervised
+lazy from captionrl.images.attention_picture import draw_explanation
+lazy from captionrl.images.loading import find_images
+lazy from captionrl.runtime.progress import track
+lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
+lazy from datamodules.sources.summary import summarise
+lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
+lazy from experiments.cli.dashboard import save_dashboard
+lazy from experiments.cli.summaries import comparison_table, score_table, training_summary
+lazy from experiments.config.keys import parse_arguments
+lazy from experiments.config.plan import plan
+lazy from experiments.evaluation import split_scores
+lazy from experiments.evaluation.agreement import measure_agreement
+lazy from experiments.evaluation.inference import load_captioner
+lazy from experiments.report.command import report_runs, report_study
+lazy from experiments.report.exports import as_json_value, as_text
+lazy from experiments.scoring import score_files, write_per_image
+lazy from experiments.tables import table
+lazy from experiments.training import runner
+lazy from experiments.training.folders import kept_start
+lazy from experiments.training.runner import Runner
+
+app = typer.Typer(
+    help="Train image captioners with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Run = Annotated[Path, typer.Argument(help="A stage's folder or a checkpoint.", show_default=False)]
+Keys = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A name, such as rl-mlpr, rl-haf or rl-scst, or a YAML file.")],
+    keys: Keys = None,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
+    with working():
+        outcomes = runner.train(recipe, parse_arguments(keys or ()))
+    for each in outcomes:
+        if kept_start(each.result) and is_first_rank():
+            notice(
+                f"{each.stage.name} kept its starting model, which training did not beat in validation. "
+                "Try a lower optimiser.lr, or more images."
+            )
+    stages = [
+        {
+            "name": each.stage.name,
+            "dir": str(each.folder.path.absolute()),
+            "reused": each.reused,
+            "val": each.result["val"],
+            "kept_start": kept_start(each.result),
+        }
+        for each in outcomes
+    ]
+    show({"stages": stages} if as_json else training_summary(recipe, outcomes))
+
+
+@app.command()
+def ablate(
+    study: Annotated[str, typer.Argument(help="A name, such as rewards, baselines, mlpr or haf, or a YAML file.")],
+    keys: Keys = None,
+    plan_only: Annotated[bool, typer.Option("--plan", help="Print the plan, and train nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a study. Trains its rows over several seeds, and says which of them really differ from their controls.
+
+    Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
+    """
+    with working():
+        design, slots = prepare_study(study, parse_arguments(keys or ()))
+    if plan_only:
+        return show(plan_as_json(design) if as_json else describe_plan(design, slots))
+    with working():
+        notice(describe_plan(design, slots))
+        if not (record := train_study(design, slots)):
+            return
+        results = report_study(design, record)
+    show(as_json_value(results) if as_json else as_text(results))
+    notice(f"\nThe report is in {design.folder / 'report.html'}, with the table as Markdown, LaTeX and CSV beside it.")
+    if failed := [row.name for row in record.rows if any(run.failure for run in row.runs)]:
+        raise UserError(f"These rows failed: {', '.join(failed)}. The same command tries them again.")
+
+
+@app.command()
+def report(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="RUN", help="A study, or stages' folders with the control first, and any KEY=VALUE."),
+    ],
+    output: Annotated[
+        list[Path] | None,
+        typer.Option("--output", "-o", help="A .html, .md, .tex or .csv file; may be repeated. Default: report.html."),
+    ] = None,
+    images: Annotated[int | None, typer.Option(min=0, help="In the gallery. Default: 48.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a report. It is one page that needs no network, with the table, the intervals, the curves and a gallery."""
+    with working():
+        outputs = output or [Path("report.html")]
+        results = report_runs(*paths_and_keys(arguments, "study or stage's folder"), outputs, images)
+    show(as_json_value(results) if as_json else as_text(results))
+    notice(f"\nThe report is in {', '.join(map(str, outputs))}")
+
+
+@app.command()
+def prepare(keys: Keys = None) -> None:
+    """Download, check and extract the data. The features are those that recipe=NAME needs (rl-mlpr by default)."""
+    with working():
+        overrides = parse_arguments(keys or ())
+        data = Runner(plan(overrides.pop("recipe", "rl-mlpr"), overrides)).prepare()
+    show(f"{len(data.images):,} images and {len(data.corpus.vocabulary.words):,} words are ready: {data.store.folder}")
+
+
+@app.command()
+def inspect(
+    annotations: Annotated[str, typer.Argument(help="An annotation file, or a data set's folder.")],
+    as_json: Json = False,
+) -> None:
+    """Describe a data set. Prints counts, splits, caption lengths and anything missing."""
+    with working():
+        summary = summarise(annotations, Path(DEFAULT_CACHE_DIR).expanduser())
+    show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
+
+
+@app.command()
+def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
+    """Score a trained captioner. It takes split=test (or val), and saves the captions."""
+    with working():
+        scores = split_scores.evaluate(run, parse_arguments(keys or ()))
+    show(scores if as_json else score_table(scores))
+
+
+@app.command()
+def caption(
+    run: Run,
+    arguments: Annotated[list[str], typer.Argument(metavar="PATH", help="Images or folders, and any KEY=VALUE.")],
+    every: Annotated[bool, typer.Option("--all", help="Print each caption of diverse beams or minimum risk.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Caption images. One that cannot be read is named, and the others are still printed."""
+    with working():
+        keep_freed_memory()
+        paths, overrides = paths_and_keys(arguments)
+        images = find_images(paths)
+        captions = load_captioner(run, overrides).candidates_each(images)
+        results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 50), strict=True))
+    readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
+    rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
+    show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
+    if failures := [str(error) for _, error in results if isinstance(error, UserError)]:
+        raise UserError("\n".join(failures))
+
+
+@app.command()
+def explain(
+    run: Run,
+    image: Annotated[Path, typer.Argument(show_default=False)],
+    keys: Keys = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default IMAGE-attention.png, here.")] = None,
+) -> None:
+    """Draw where a model looked. Each word gets a map at each level, and REN's weight."""
+    with working():
+        explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
+        output = output or Path(f"{image.stem}-attention.png")
+        draw_explanation(image, explanation, output)
+    show(f"{explanation.caption}\nThe picture is in {output}")
+
+
+@app.command()
+def score(
+    predictions: Annotated[Path, typer.Argument(help="A results file in COCO's layout.")],
+    references: Annotated[Path, typer.Argument(help="An annotation file, or a data set's folder.")],
+    metrics: Annotated[
+        str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice,clipscore,refclipscore.")
+    ] = "bleu,rouge,cider",
+    against: Annotated[Path | None, typer.Option(help="A second results file, for a paired bootstrap.")] = None,
+    per_image: Annotated[Path | None, typer.Option(help="Write each image's scores to this .csv or .json.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default, each split that has a prediction.")] = None,
+    subset: Annotated[bool, typer.Option("--subset", help="Score only the images that have a prediction.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score anyone's captions as pycocoevalcap does. Only METEOR and SPICE need Java."""
+    with working():
+        scores = score_files(predictions, references, metrics, against, split, subset)
+        for note in scores.notes:
+            notice(note)
+        if per_image:
+            write_per_image(scores, per_image)
+    show(scores.to_json() if as_json else comparison_table(scores) if against else score_table(scores.corpus))
+
+
+@app.command()
+def agreement(keys: Keys = None, as_json: Json = False) -> None:
+    """Compare rewards with people. Prints Kendall's tau with the grades in Flickr8k, which data=PATH names."""
+    with working():
+        taus = measure_agreement(parse_arguments(keys or ()))
+    rows = [[name, *values.values()] for name, values in taus.items()]
+    show(taus if as_json else table([["reward", *next(iter(taus.values()))], *rows]))
+
+
+@app.command()
+def dashboard(
+    entity: Annotated[str, typer.Argument(envvar="WANDB_ENTITY", help="Your W&B user or team.")],
+    project: Annotated[str, typer.Option(envvar="WANDB_PROJECT")] = "captionrl",
+) -> None:
+    """Add a view with every curve in its section to your W&B project. Run `wandb login` first."""
+    with working():
+        address = save_dashboard(entity, project)
+    show(f"The dashboard is at {address}")
+
+
+def main() -> None:
+    with supervised():
+        app()

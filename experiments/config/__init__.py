@@ -1,0 +1,1 @@
+"""Recipes and keys, and the plan of stages that they come to."""

@@ -1,0 +1,107 @@
+"""Every key of a stage. A part's own settings stand beside that part."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from captionrl.decoding import DecodeSettings
+from captionrl.errors import UserError, unknown
+from captionrl.networks.decoders import DecoderSettings
+from captionrl.networks.reader import ReaderSettings
+from captionrl.runtime.settings import require_range
+from datamodules.prepared import DataSettings
+from lightning_modules.base import OptimiserSettings
+from lightning_modules.rl.settings import RlSettings
+from lightning_modules.xe import XeSettings
+from rewards.registry import VISION_LANGUAGE, RewardSettings
+
+PARTS = ("ren", "sentence_policy")  # of an RL stage, which are off until a key of theirs is set
+SIZES = ("paper", "small", "tiny")
+EMBEDDING_NETWORKS = ("embedding", "sn")
+
+
+@dataclass
+class StageConfig(DataSettings):
+    size: str = "paper"
+    seed: int = 0
+    runs_dir: str = "runs"
+    batch_size: int = 64  # images in a step, over all ranks
+    min_epoch_batches: int = 20  # an epoch passes over a small data set until it has this many
+    workers: int = 0  # loader processes for each rank
+    save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
+    weight_averaging: float = 0.0  # the decay of a moving average of the weights, which the stage keeps
+    optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
+    trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
+
+    def __post_init__(self) -> None:
+        DataSettings.__post_init__(self)
+        require_range(self, "batch_size", "min_epoch_batches", low=1)
+        require_range(self, "save_minutes", low=0)
+        require_range(self, "weight_averaging", low=0, high=0.99999)
+        require_range(self, "seed", "workers", low=0, high=2**32 - 1)
+
+
+@dataclass
+class CaptionerConfig(StageConfig):
+    beam_size: int = 1  # these four hold in validation, and for the saved model
+    max_length: int | None = None
+    risk_samples: int | None = None
+    temperature: float | None = None
+
+    def __post_init__(self) -> None:
+        StageConfig.__post_init__(self)
+        self.decoding(None)
+
+    def decoding(self, usual_length: int | None, beta: float = 1.0) -> DecodeSettings:
+        risk = {name: value for name in ("risk_samples", "temperature") if (value := getattr(self, name)) is not None}
+        length = usual_length if self.max_length is None else self.max_length
+        return DecodeSettings(self.beam_size, beta, max_length=length, **risk)
+
+
+@dataclass
+class XeConfig(CaptionerConfig, XeSettings):
+    decoder: DecoderSettings = field(default_factory=DecoderSettings)
+    start_from: str | None = None  # a recipe, a finished stage's folder or a checkpoint, whose decoder trains on
+
+    def __post_init__(self) -> None:
+        CaptionerConfig.__post_init__(self)
+        XeSettings.__post_init__(self)
+
+
+@dataclass
+class EmbeddingConfig(StageConfig):
+    network: str = "embedding"
+    reader: ReaderSettings = field(default_factory=ReaderSettings)
+    margin: float = 0.2
+    warmup_epochs: int = 1  # SN's epochs on the mean hinge, before the hardest negative
+
+    def __post_init__(self) -> None:
+        StageConfig.__post_init__(self)
+        require_range(self, "margin", "warmup_epochs", low=0)
+        require_range(self, "batch_size", low=2)  # negatives come from the batch
+        if self.network not in EMBEDDING_NETWORKS:
+            raise unknown("network", self.network, EMBEDDING_NETWORKS)
+
+
+@dataclass
+class RlConfig(CaptionerConfig, RlSettings):
+    start_from: str = "pretrain-xe"  # a recipe, a finished stage's folder or a checkpoint
+    start_decoder: str | None = None  # file.py:Class, where that folder or checkpoint has a decoder of your own
+    rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
+
+    def __post_init__(self) -> None:
+        CaptionerConfig.__post_init__(self)
+        RlSettings.__post_init__(self)
+        if not self.reward_terms():
+            raise UserError("An RL stage needs a reward, such as rewards.cider.weight=1.")
+        weights = [settings.weight for _, use, settings in self.reward_terms() if use == VISION_LANGUAGE]
+        if self.sentence_policy and self.sentence_policy.guidance and not weights:
+            raise UserError("Guidance needs the vision_language reward. Add it, or set sentence_policy.guidance=0.")
+        if self.sentence_policy and min(weights, default=0) < 0:
+            raise UserError("With a sentence policy, the vision_language reward's weight cannot be negative.")
+
+    def reward_terms(self) -> list[tuple[str, str, RewardSettings]]:
+        """Each reward's name, what it uses, and its settings."""
+        return [(name, settings.use or name, settings) for name, settings in self.rewards.items() if settings]
+
+
+MODULES: dict[str, type[StageConfig]] = {"xe": XeConfig, "embedding": EmbeddingConfig, "rl": RlConfig}

@@ -1,0 +1,1 @@
+"""Scoring trained models and results files."""

@@ -1,0 +1,172 @@
+"""From a stage's settings to its Lightning module and its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning_fabric import Fabric
+
+from captionrl.checkpoint import AUXILIARY_NETWORKS, Checkpoint
+from captionrl.decoding import DecodeSettings
+from captionrl.errors import UserError
+from captionrl.networks.base import Network
+from captionrl.networks.decoders import DECODERS, find_decoder
+from captionrl.networks.embedding import EmbeddingNetwork
+from captionrl.networks.layers import calibrate
+from datamodules.annotations.entries import count, first_few
+from datamodules.datamodule import CaptionDataModule
+from datamodules.prepared import PreparedData
+from datamodules.records import SPLITS
+from experiments.config.plan import POLICY, Stage
+from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
+from experiments.evaluation.held_out import seen_by
+from lightning_modules.base import StageModule
+from lightning_modules.embedding import EmbeddingModule
+from lightning_modules.rl.module import RlModule
+from lightning_modules.xe import XeModule
+from rewards.mix import RewardMix, Term
+from rewards.registry import find_reward
+
+CALIBRATION_IMAGES = 128
+
+
+def levels_needed(stage: Stage) -> list[str]:
+    """The image features that a stage reads, as far as that is known before its inputs are trained."""
+    config = stage.config
+    if isinstance(config, XeConfig):
+        return [] if config.start_from else list(find_decoder(config.decoder.use).levels)
+    if isinstance(config, EmbeddingConfig):
+        return list(AUXILIARY_NETWORKS[config.network].levels)
+    assert isinstance(config, RlConfig)
+    return list(EmbeddingNetwork.levels) if config.sentence_policy else []
+
+
+@dataclass
+class Builder:
+    stage: Stage
+    data: PreparedData
+    inputs: Mapping[str, Path]  # each role's checkpoint
+    fabric: Fabric
+    also_extract: Sequence[str] = ()  # levels that later stages need, so that the backbone runs once
+
+    def build(self) -> tuple[StageModule, CaptionDataModule]:
+        config = self.stage.config
+        if not self.data.corpus.vocabulary.words:
+            raise UserError(f"No word occurs {config.min_count or 1} times in the training captions. Lower min_count.")
+        if isinstance(config, RlConfig):
+            return self._rl(config)
+        if isinstance(config, XeConfig):
+            return self._xe(config)
+        assert isinstance(config, EmbeddingConfig)
+        datamodule = self.datamodule(levels_needed(self.stage))
+        model = self._model({config.network: _new(AUXILIARY_NETWORKS[config.network], config.reader, datamodule)})
+        return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
+
+    def _xe(self, config: XeConfig) -> tuple[XeModule, CaptionDataModule]:
+        if config.start_from:
+            decoder = self.input(POLICY).require("decoder", config.start_from)
+            datamodule = self.datamodule(decoder.levels)
+        else:
+            datamodule = self.datamodule(levels_needed(self.stage))
+            decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
+            decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
+        decode = config.decoding(self.data.corpus.max_length)
+        return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config), datamodule
+
+    def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
+        start = self.input(POLICY)
+        decoder = start.require("decoder", config.start_from)
+        rewards = self.rewards()
+        datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
+
+        networks = {"decoder": decoder}
+        for name, judge in (("sentence_policy", config.sentence_policy), ("ren", config.ren)):
+            if judge:  # one that the earlier stage trained goes on learning
+                reader, earlier = judge.reader(decoder.settings.width), start.networks.get(name)
+                kept = earlier is not None and earlier.settings == reader
+                networks[name] = earlier if kept else _new(AUXILIARY_NETWORKS[name], reader, datamodule)
+                if name == "sentence_policy" and not kept:
+                    networks[name].start_neutral()
+        assert start.decode is not None
+        beta = config.sentence_policy.beta if config.sentence_policy else 1.0
+        decode = config.decoding(start.decode.max_length, beta)
+        return RlModule(self._model(networks, decode), config.optimiser, config, rewards, datamodule), datamodule
+
+    def rewards(self) -> RewardMix:
+        config = self.stage.config
+        assert isinstance(config, RlConfig)
+        terms = {}
+        for name, use, settings in config.reward_terms():
+            found, role = find_reward(use), f"rewards.{name}"
+            network = self.input(role).require(found.network, self.inputs[role]) if found.network else None
+            terms[name] = Term(found.build(settings, self.data.corpus, network), settings.weight)
+        return RewardMix(terms)
+
+    def datamodule(self, levels: Sequence[str]) -> CaptionDataModule:
+        config = self.stage.config
+        datamodule = CaptionDataModule(
+            self.data,
+            levels,
+            config.batch_size,
+            config.seed,
+            config.workers,
+            min_epoch_batches=config.min_epoch_batches,
+        )
+        datamodule.extract(self.fabric, SPLITS, self.also_extract)
+        torch.manual_seed(config.seed)  # networks are made next
+        return datamodule
+
+    def _model(self, networks: dict[str, Any], decode: DecodeSettings | None = None) -> Checkpoint:
+        config = asdict(self.stage.config) | {"data": self.data.source}
+        if self.stage.config.features:
+            config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
+        if not Path(self.stage.config.cache_dir).expanduser().is_absolute():
+            config["working_dir"] = str(Path.cwd())
+        seen = self.data.seen.joined(seen_by(path, self.data) for path in self.inputs.values())
+        return Checkpoint(networks, self.data.corpus.vocabulary, self.data.encoder, decode, config, seen)
+
+    def input(self, role: str) -> Checkpoint:
+        """An earlier stage's model, which must fit this stage's data."""
+        decoder = own_decoder(self.stage) if role == POLICY else None
+        key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
+        model = Checkpoint.load(self.inputs[role], decoder, key)
+        if model.vocabulary != self.data.corpus.vocabulary:
+            had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
+            raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
+        self._refuse_leak(self.inputs[role])
+        reads_images = any(network.levels for network in model.networks.values())
+        if reads_images and not model.encoder.fits(self.data.spec):
+            spec = model.encoder
+            weights = f" encoder_weights={spec.weights or 'null'}" if spec.weights or self.data.spec.weights else ""
+            raise UserError(
+                f"{self.inputs[role]} was trained on other features. "
+                f"Set encoder={spec.name}{weights} image_size={spec.image_size} grid_size={spec.grid_size or 'null'}."
+            )
+        return model
+
+    def _refuse_leak(self, model: Path) -> None:
+        seen, pairs = seen_by(model, self.data), zip(self.data.images, self.data.dataset.contents, strict=True)
+        if leaked := [str(image.id) for image, content in pairs if seen.trained_instead(content, image.split)]:
+            raise UserError(
+                f"{model} trained on {count(len(leaked), 'image')} that this data holds out: "
+                f"{first_few(leaked)}. Give the images the names and splits that they had then."
+            )
+
+
+def own_decoder(stage: Stage) -> str | None:
+    """The decoder that the user's own settings name, for this stage's policy or those before it."""
+    for config in (each.config for each in reversed(stage.lineage())):
+        if isinstance(config, RlConfig) and config.start_decoder:
+            return config.start_decoder
+        if isinstance(config, XeConfig) and config.decoder.use not in DECODERS:
+            return config.decoder.use
+    return None
+
+
+def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:
+    network, images = kind(settings, datamodule.shapes), datamodule.splits["train"]
+    spread = images[:: -(-len(images) // CALIBRATION_IMAGES)]
+    calibrate(network, {level: datamodule.reader.levels[level].read(spread) for level in network.levels})
+    return network

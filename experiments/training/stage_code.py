@@ -1,0 +1,73 @@
+"""Which built-in code decides a stage's result."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from captionrl.checkpoint import Checkpoint
+from captionrl.encoders import Encoder
+from captionrl.metrics import score_captions
+from captionrl.metrics.corpus import Corpus as ScoredCorpus
+from captionrl.networks.decoders import find_decoder
+from captionrl.runtime.files import atomic_write
+from captionrl.runtime.plugins.code_digest import Code, SourceTree
+from captionrl.runtime.plugins.parts import blamed, find_part
+from captionrl.runtime.progress import track
+from captionrl.text.vocabulary import Vocabulary
+from datamodules.corpus import Corpus
+from datamodules.datamodule import CaptionDataModule
+from datamodules.features.extraction import extract
+from datamodules.features.store import FeatureStore, LevelReader
+from datamodules.loading import outlast_sigterm, worker_start_method
+from datamodules.records import ImageFiles
+from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
+from experiments.training.builder import Builder
+from lightning_modules.callbacks.averaging import WeightAveraging
+from lightning_modules.callbacks.best import BestModel, examples_of
+from lightning_modules.callbacks.seeds import StepSeeds
+from lightning_modules.captioning import CaptioningModule
+from lightning_modules.embedding import EmbeddingModule
+from lightning_modules.rl.module import RlModule
+from lightning_modules.rl.ren import RenTrainer
+from lightning_modules.rl.sample_curves import SampleCurves
+from lightning_modules.xe import XeModule
+
+# All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
+ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, StepSeeds, BestModel)
+_CAPTIONING = (CaptioningModule, find_decoder, ScoredCorpus)
+# These count for the stages with this class of settings, or with this setting switched on, and for no others.
+ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
+    XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
+    RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, *_CAPTIONING),
+    EmbeddingConfig: (EmbeddingConfig, EmbeddingModule),
+    "weight_averaging": (WeightAveraging,),
+    "sentence_policy": (RlModule.sentence_policy_step,),
+    "ren": (RenTrainer, RlModule.gain),
+}
+NEVER = (
+    *(SampleCurves, examples_of, track),  # logging
+    *(score_captions, ScoredCorpus.bleu_counts, ScoredCorpus.rouge),  # of the validation scores, CIDEr picks the model
+    *(Checkpoint, Corpus.load, FeatureStore, atomic_write, extract, Encoder),  # storage, and what fills the store
+    *(Builder.input, Builder._model),  # they load, check and label checkpoints
+    *(blamed, find_part, outlast_sigterm, worker_start_method),
+)
+
+
+@cache  # a study asks for the same code once for each seed
+def stage_code(source: SourceTree, settings: frozenset[type], names: frozenset[str]) -> Code:
+    """`settings` are the classes of the stage's settings, and `names` the parts that it chooses or switches on."""
+    configured = source.find(settings)
+    roots = source.find([*ROOTS, *_only_with(settings | names)]) | configured
+    skipped = source.find([*NEVER, *_only_with(ONLY_WITH)]) - roots
+    code = source.code(roots, skipped, names, configured)
+    return code._replace(mentions=code.mentions | names.intersection(ONLY_WITH))
+
+
+@cache
+def code_used_by(source: SourceTree, text: bytes) -> Code:
+    """The built-in code that a user's file imports."""
+    return source.code(source.used_by(text))
+
+
+def _only_with(conditions: Iterable[type | str]) -> list[Any]:
+    return [root for condition in conditions for root in ONLY_WITH.get(condition, ())]
