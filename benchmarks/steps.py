@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
 from captionrl.networks.decoders import DECODERS
+from captionrl.runtime.allocator import keep_freed_memory
 from experiments.training.runner import train
 
 WIDTH = 512
@@ -98,6 +99,7 @@ class Bench:
 
 
 def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int) -> Timing:
+    keep_freed_memory()  # as the command does
     idle, ends, peaks, counter = peak_megabytes(), [], [], FlopCounterMode(display=False)
     timed = WARM_UP + bench.steps
 

@@ -1,11 +1,9 @@
 """The same work done by the peer and by us, in turns."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
-from unittest.mock import patch
 
 import torch
 
@@ -13,8 +11,9 @@ from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
 from benchmarks.peer import MODELS, Peer, PeerBatch, silenced
 from benchmarks.steps import BATCHES, STILL, WARM_UP, WARMING, Bench, Timing, time_stage
 from captionrl.checkpoint import Checkpoint
-from captionrl.decoding import DecodeSettings, decode, sample
+from captionrl.decoding import DecodeSettings, decode
 from captionrl.features import GRID, POOLED
+from captionrl.runtime.allocator import keep_freed_memory
 from datamodules.datamodule import CaptionDataModule
 from experiments.config.plan import plan
 from experiments.training.runner import Runner
@@ -46,8 +45,9 @@ def compare(bench: Bench, checkout: Path, turns: int) -> None:
 
 
 def _load(bench: Bench, checkout: Path, decoder: str, images: int) -> tuple[Peer, CaptionDataModule]:
-    with nullcontext() if bench.same_allocator else patch("experiments.training.launch.keep_freed_memory"):
-        runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
+    if bench.same_allocator:
+        keep_freed_memory()
+    runner = Runner(plan("pretrain-xe", bench.keys | {"batch_size": images}))
     data = runner.builder(runner.stages[0]).datamodule([POOLED] if decoder == "cnn-rnn" else [POOLED, GRID])
     peer = Peer(checkout, data.data, decoder, bench.device)
     if (weights := bench.folder / f"peer-{decoder}.pt").exists():
@@ -95,16 +95,16 @@ def compare_parts(bench: Bench, checkout: Path, decoder: str) -> None:
         }
         if decoder == "cnn-rnn":
             peer.load_document_frequencies()
-            reward = REWARDS["cider"].build(RewardSettings(), data.data.corpus, None).to(bench.device)
+            reward = REWARDS["cider"].make(RewardSettings(), data.data.corpus, None).to(bench.device)
             with torch.no_grad():
-                tokens = sample(policy, batch.features, 6, 20).tokens
+                tokens = policy.sample(batch.features, 6, 20).tokens
             ids = peer.ids(tokens)
             work["CIDEr-D of five samples and a baseline"] = (
                 lambda peer=peer, ids=ids, theirs=theirs: peer.rewards.get_self_critical_reward(
                     ids[:, 0], theirs.references, ids[:, 1:].flatten(0, 1), peer.options
                 ),
                 lambda reward=reward, batch=batch, tokens=tokens: [
-                    reward(Rollout(part, batch, model.vocabulary)).tolist() for part in tokens.split([1, 5], 1)
+                    reward(Rollout(part, batch, policy.tokenizer)).tolist() for part in tokens.split([1, 5], 1)
                 ],
             )
         for name, sides in work.items():

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import batched, islice
 from pathlib import Path
 from typing import Any, cast, overload
@@ -18,20 +17,14 @@ from captionrl.encoders import READY, Encoder, EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import Features, Level
 from captionrl.images.inputs import Source, as_image, is_batch
-from captionrl.networks.decoders import DECODERS, Decoder
-from captionrl.networks.rows import Packed
+from captionrl.networks.decoders import DECODERS
+from captionrl.policies import Policy
+from captionrl.policies.explanation import Explanation, explain_captions
+from captionrl.runtime.plugins.parts import register
 
 Run = str | os.PathLike[str]
 IMAGES_PER_DECODE = 64
 IMAGES_HELD = 256  # converted from arrays or bytes at a time
-
-
-@dataclass
-class Explanation:
-    caption: str
-    tokens: list[str]  # with <eos>, if the caption ended
-    attention: dict[str, Tensor]  # (tokens, K) for each level that the decoder attends to
-    word_weights: list[float] | None  # REN's sigmoid(μ), if the model has one
 
 
 class Captioner:
@@ -42,9 +35,9 @@ class Captioner:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         assert checkpoint.decode is not None
-        self.vocabulary, self.settings = checkpoint.vocabulary, checkpoint.decode
+        self.settings = checkpoint.decode
         self.networks = {name: network.to(device) for name, network in checkpoint.networks.items()}
-        self.decoder: Decoder = self.networks["decoder"]
+        self.decoder: Policy = self.networks["decoder"]
         self.encoder = Encoder(checkpoint.encoder).to(device)
 
     @classmethod
@@ -52,7 +45,7 @@ class Captioner:
         cls,
         path: Run,
         device: str | torch.device | None = None,
-        decoder: str | None = None,
+        decoder: str | type[Policy] | None = None,
         encoder_weights: str | None = None,
         ensemble: Run | Iterable[Run] = (),
         **decoding: Any,
@@ -62,7 +55,8 @@ class Captioner:
         `ensemble` names more models, whose probabilities are averaged with this one's.
         """
         others = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
-        checkpoint = load_for_decoding(Path(path), decoder, encoder_weights, decoding, list(map(Path, others)))
+        use = register(decoder) if isinstance(decoder, type) else decoder
+        checkpoint = load_for_decoding(Path(path), use, encoder_weights, decoding, list(map(Path, others)))
         if checkpoint.encoder.name == READY:
             raise UserError(
                 f"{path} was trained on ready features, so it cannot read images. Use `captionrl evaluate`."
@@ -107,7 +101,11 @@ class Captioner:
             readable = [levels for levels in batch if isinstance(levels, dict)]
             tokens = iter(self._decode(_stack(readable)).tolist() if readable else [])
             for item in batch:
-                yield list(dict.fromkeys(map(self.vocabulary.text, next(tokens)))) if isinstance(item, dict) else item
+                yield (
+                    list(dict.fromkeys(map(self.decoder.tokenizer.text, next(tokens))))
+                    if isinstance(item, dict)
+                    else item
+                )
 
     @torch.no_grad()
     def explain(self, image: Source) -> Explanation:
@@ -116,13 +114,7 @@ class Captioner:
         if isinstance(levels, UserError):
             raise levels
         features = _stack([levels])
-        decoded = self._decode(features)[:, 0]
-        tokens = decoded[:, : int(decoded.count_nonzero())]
-        steps = [step.attention or {} for step in self.decoder.follow(features, tokens[None], Packed(tokens))]
-        attention = {level: torch.cat([step[level] for step in steps]).cpu() for level in steps[0]}
-        weights = self.networks["ren"](tokens)[0].sigmoid().tolist() if "ren" in self.networks else None
-        ids = tokens[0].tolist()
-        return Explanation(self.vocabulary.text(ids), [self.vocabulary.token(i) for i in ids], attention, weights)
+        return explain_captions(self.networks, features, self._decode(features)[:, 0])[0]
 
     def _encode(self, images: Iterable[object]) -> Iterator[dict[str, Tensor] | UserError]:
         for sources in batched(map(_image_or_error, images), IMAGES_HELD, strict=False):
@@ -156,15 +148,17 @@ def load_for_decoding(
     return checkpoint
 
 
-def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) -> Decoder:
-    """Another decoder for an ensemble. It must speak the first one's words, about the same features."""
+def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) -> Policy:
+    """Another decoder for an ensemble. It must have the first one's tokens and read the same features."""
     model = Checkpoint.load(run, decoder)
-    member: Decoder = model.require("decoder", run)
+    member: Policy = model.require("decoder", run)
     if model.vocabulary != first.vocabulary:
         raise UserError(
             f"{run} has another vocabulary than {first_run}. "
             "An ensemble's models must be trained on the same captions, with the same min_count."
         )
+    if type(member.tokenizer).__name__ != type(first.networks["decoder"].tokenizer).__name__:
+        raise UserError(f"{run} has another tokenizer than {first_run}. An ensemble's models must share theirs.")
     widths = first.networks["decoder"].shapes.features
     same_widths = all(widths.get(level, width) == width for level, width in member.shapes.features.items())
     if not (model.encoder.fits(first.encoder) and same_widths):

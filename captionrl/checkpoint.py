@@ -12,12 +12,13 @@ from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.images.seen import SeenImages
 from captionrl.networks.base import Network, Shapes
-from captionrl.networks.decoders import DECODERS, DecoderSettings, find_decoder
+from captionrl.networks.decoders import DECODERS, DecoderSettings, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
 from captionrl.runtime.files import atomic_write, is_whole_zip
+from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, withheld
 from captionrl.text.vocabulary import Vocabulary
 
 MODEL_FILE = "model.ckpt"  # in a stage's folder
@@ -37,6 +38,10 @@ class Checkpoint:
     decode: DecodeSettings | None = None
     config: dict[str, Any] = field(default_factory=dict)  # the resolved settings of the stage that trained it
     seen: SeenImages | None = None  # the first release did not record them
+
+    def __post_init__(self) -> None:
+        if policy := self.networks.get("decoder"):
+            policy.tokenizer = policy.tokenizer.for_data(self.vocabulary)
 
     def to_dict(self) -> dict[str, Any]:
         networks = {
@@ -120,14 +125,14 @@ def _build(name: str, entry: dict[str, Any], decoder: str | None, key: str) -> N
     with torch.random.fork_rng(devices=[]):  # loading a model does not move the caller's random numbers
         if name == "decoder":
             settings = DecoderSettings(**entry["settings"])
-            if settings.use not in DECODERS and decoder is None:
+            use = settings.use if settings.use in DECODERS else decoder or withheld(settings.use)
+            if not is_available(use):
+                named = "decoder=CLASS, in Python" if settings.use.startswith(FROM_PYTHON) else f"{key}={settings.use}"
                 raise UserError(
-                    f"This model's decoder is not built in, and a checkpoint is never allowed to run a file. "
-                    f"Name it yourself: {key}={settings.use}"
+                    "This model's decoder is not built in, and a checkpoint is never allowed to run a file. "
+                    f"Name it yourself: {named}"
                 )
-            network: Network = find_decoder(settings.use if settings.use in DECODERS else str(decoder))(
-                settings, shapes
-            )
+            network: Network = make_decoder(use, settings, shapes)
         else:
             network = AUXILIARY_NETWORKS[name](ReaderSettings(**entry["settings"]), shapes)
     network.load_state_dict(entry["weights"])

@@ -18,6 +18,7 @@ import captionrl.text
 from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.metrics.cider import IdfTable
 from captionrl.networks.reader import known_words
+from captionrl.policies.tokenizer import LENGTH_QUANTILE
 from captionrl.runtime.files import file_digest, value_digest
 from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
@@ -26,7 +27,6 @@ from datamodules.annotations import collection_paused
 from datamodules.cache_files import read_cached, write_cached
 from datamodules.records import ImageRecord
 
-LENGTH_QUANTILE = 0.99  # of the training captions, which sets how long a generated one may be
 USUAL_MIN_COUNT = 5
 MAX_UNKNOWN_SHARE = 0.05  # of the training words; Flickr8k is below it at 5
 
@@ -36,6 +36,7 @@ class Corpus:
     """Every caption is whole and ends in EOS. Words outside the vocabulary keep ids of their own, above it."""
 
     vocabulary: Vocabulary
+    rare_words: list[str]  # in the order of their ids
     tokens: Tensor  # (all tokens,)
     lengths: Tensor  # (captions,)
     counts: Tensor  # (images,) captions of each
@@ -84,7 +85,8 @@ class Corpus:
         image = torch.arange(len(images)).repeat_interleave(counts)
         idf = IdfTable.from_references(tokens[trains.repeat_interleave(lengths)], lengths[trains], image[trains])
         max_length = min(LENGTH_LIMIT, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
-        return cls(Vocabulary(words, by_character), tokens, lengths, counts, idf.to_tensors(), max_length, digest)
+        vocabulary = Vocabulary(words, by_character)
+        return cls(vocabulary, rare, tokens, lengths, counts, idf.to_tensors(), max_length, digest)
 
     def word_counts(self, images: Sequence[int]) -> Tensor:
         """(V,), how often each token occurs in these images' captions, with rare words as UNK."""

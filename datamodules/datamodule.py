@@ -1,10 +1,10 @@
 """The one LightningDataModule."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from lightning_fabric import Fabric
 from torch.utils.data import DataLoader
 
 from captionrl.errors import UserError
@@ -17,20 +17,21 @@ from datamodules.loading import (
     START,
     BatchIndices,
     BatchReader,
+    OrderedSampler,
     ResumePosition,
     TrainingSampler,
-    ordered_draws,
     outlast_sigterm,
     worker_start_method,
 )
 from datamodules.prepared import PreparedData
+from datamodules.records import SPLITS
 
 EVALUATION_BATCH_SIZE = 64  # fixed, so that scores do not depend on a recipe's batch size
 MAX_UNREADABLE_SHARE = 0.1
 
 
 class CaptionDataModule(pl.LightningDataModule):
-    """Call `extract` on every rank first: networks need `shapes` before a Trainer exists."""
+    """A Trainer extracts the features when it starts. To know `shapes` before that, call `extract` on every rank."""
 
     def __init__(
         self,
@@ -49,20 +50,47 @@ class CaptionDataModule(pl.LightningDataModule):
         self.share, self.start = RankShard(), START
         self.splits: dict[str, Sequence[int]] = {}
 
-    def extract(self, fabric: Fabric, splits: Iterable[str], more_levels: Sequence[str] = ()) -> None:
-        """Fill the store with what these splits lack. The ranks share the work."""
-        data, self.share = self.data, RankShard(fabric.global_rank, fabric.world_size)
+    def prepare_data(self) -> None:
+        if not self.splits:
+            self._fill_store(self._splits_in_data(), self.levels, self._trainer.strategy.root_device, RankShard())
+
+    def setup(self, stage: str) -> None:
+        self.share = RankShard(self._trainer.global_rank, self._trainer.world_size)
+        if not self.splits:
+            self.extract(self._trainer.strategy.root_device, self.share, self._splits_in_data())
+
+    def teardown(self, stage: str) -> None:
+        self.start = START
+
+    @property
+    def _trainer(self) -> pl.Trainer:
+        assert self.trainer is not None
+        return self.trainer
+
+    def _splits_in_data(self) -> dict[str, Sequence[int]]:
+        return {split: images for split in SPLITS if (images := self.data.split(split))}
+
+    def extract(
+        self, device: torch.device, share: RankShard, splits: Iterable[str], more_levels: Sequence[str] = ()
+    ) -> None:
+        """Fill the store with what these splits lack, and open it. The ranks share the work."""
+        data, levels, self.share = self.data, [*self.levels, *more_levels], share
         self.splits = {split: data.split(split) for split in splits}
-        wanted = {data.digests[i]: data.images[i] for images in self.splits.values() for i in images}
-        stored = sorted({*self.levels, *more_levels})
-        failed = extract(data.store, data.encoder, wanted, stored, fabric.device, self.share) if stored else {}
-        self._leave_out({digest: why for part in gather_objects(failed) for digest, why in part.items()})
-        if stored and self.share.ranks > 1:  # a node with a cache of its own still lacks the other nodes' shares
-            readable = {data.digests[i]: data.images[i] for images in self.splits.values() for i in images}
-            extract(data.store, data.encoder, readable, stored, fabric.device, RankShard())
+        failed = self._fill_store(self.splits, levels, device, share)
+        self._leave_out({digest: reason for of_rank in gather_objects(failed) for digest, reason in of_rank.items()})
+        if share.ranks > 1:  # a node with a cache of its own still lacks the other nodes' shares
+            self._fill_store(self.splits, levels, device, RankShard())
         usable = {i: data.digests[i] for images in self.splits.values() for i in images}
-        levels = {level: data.store.reader(level, usable) for level in self.levels}
-        self.reader = BatchReader(data.images, data.corpus, levels, data.files)
+        readers = {level: data.store.reader(level, usable) for level in self.levels}
+        self.reader = BatchReader(data.images, data.corpus, readers, data.files)
+
+    def _fill_store(
+        self, splits: Mapping[str, Sequence[int]], levels: Sequence[str], device: torch.device, share: RankShard
+    ) -> dict[str, str]:
+        """Returns the reason for each image that cannot be read, by its digest."""
+        data = self.data
+        wanted = {data.digests[i]: data.images[i] for images in splits.values() for i in images}
+        return extract(data.store, data.encoder, wanted, sorted(set(levels)), device, share) if levels else {}
 
     def _leave_out(self, unreadable: dict[str, str]) -> None:
         """A few damaged training images are left out. Any other would change a score, and stops the run."""
@@ -90,9 +118,10 @@ class CaptionDataModule(pl.LightningDataModule):
         return self._loader(TrainingSampler(images, self.batch_size, self.seed, self.share, self.start, at_least))
 
     def state_dict(self) -> dict[str, int]:
-        assert self.trainer is not None
-        batches_done = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        return ResumePosition(self.trainer.current_epoch, batches_done)._asdict()
+        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
+        epoch, done = self._trainer.current_epoch, progress.current.processed
+        epoch_is_over = done >= self._trainer.num_training_batches
+        return (ResumePosition(epoch + 1, 0) if epoch_is_over else ResumePosition(epoch, done))._asdict()
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
         self.start = ResumePosition(**state_dict)
@@ -100,13 +129,19 @@ class CaptionDataModule(pl.LightningDataModule):
     def val_dataloader(self) -> DataLoader[Batch]:
         return self.in_order(self.held_out)
 
-    def in_order(self, split: str) -> DataLoader[Batch]:
-        return self._loader(ordered_draws(self.splits[split], EVALUATION_BATCH_SIZE, self.share))
+    def test_dataloader(self) -> DataLoader[Batch]:
+        return self.in_order("test")
 
-    def _loader(self, draws: Iterable[BatchIndices]) -> DataLoader[Batch]:
+    def predict_dataloader(self) -> DataLoader[Batch]:
+        return self._loader(OrderedSampler(self.splits["test"], EVALUATION_BATCH_SIZE, self.share, pad=False))
+
+    def in_order(self, split: str) -> DataLoader[Batch]:
+        return self._loader(OrderedSampler(self.splits[split], EVALUATION_BATCH_SIZE, self.share))
+
+    def _loader(self, sampler: Iterable[BatchIndices]) -> DataLoader[Batch]:
         return DataLoader(
             self.reader,
-            sampler=draws,
+            sampler=sampler,
             batch_size=None,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,

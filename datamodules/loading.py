@@ -1,16 +1,18 @@
 """Which images make up each batch, and reading them."""
 
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset, DistributedSampler
 
 from captionrl.errors import UserError
 from datamodules.batch import Batch
@@ -57,7 +59,14 @@ class BatchReader(Dataset[Batch]):
         )
 
 
-class TrainingSampler(Sampler[BatchIndices]):
+class _ShardedSampler(DistributedSampler[BatchIndices]):
+    """Lightning would divide any other sampler among the ranks once more, and so drop most of the data."""
+
+    def __init__(self) -> None:
+        self.epoch, self.shuffle = 0, False
+
+
+class TrainingSampler(_ShardedSampler):
     """Whole batches in an order that follows from the seed and the epoch, whatever the number of ranks."""
 
     def __init__(
@@ -69,16 +78,14 @@ class TrainingSampler(Sampler[BatchIndices]):
         start: ResumePosition = START,
         at_least: int = 1,
     ) -> None:
+        super().__init__()
         self.images, self.batch_size, self.seed = images, min(batch_size, len(images)), seed
         self.per_pass = len(images) // self.batch_size
-        self.passes = -(-at_least // self.per_pass)  # a recipe's few epochs would leave a small data set untrained
+        self.passes = math.ceil(at_least / self.per_pass)  # or a recipe's few epochs would leave small data untrained
         self.start, self.epoch = start, start.epoch  # workers read ahead before Lightning sets the epoch
         if self.batch_size < share.ranks:
             raise UserError(f"A batch of {self.batch_size} images cannot be shared by {share.ranks} ranks.")
         self.share = slice(*(self.batch_size * rank // share.ranks for rank in (share.rank, share.rank + 1)))
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
 
     def __len__(self) -> int:
         return self.passes * self.per_pass
@@ -91,11 +98,21 @@ class TrainingSampler(Sampler[BatchIndices]):
             yield BatchIndices(batch.tolist(), self.share)
 
 
-def ordered_draws(images: Sequence[int], batch_size: int, share: RankShard) -> list[BatchIndices]:
-    """The batches of one process, dealt out to the ranks. Ranks that run short repeat one, to stay in step."""
-    batches = [list(images[i : i + batch_size]) for i in range(0, len(images), batch_size)]
-    turns = range(share.rank, len(batches) + -len(batches) % share.ranks, share.ranks)
-    return [BatchIndices(batch, slice(0, len(batch))) for batch in (batches[turn % len(batches)] for turn in turns)]
+class OrderedSampler(_ShardedSampler):
+    """The batches that one process would read, given to the ranks in turn."""
+
+    def __init__(self, images: Sequence[int], batch_size: int, share: RankShard, pad: bool = True) -> None:
+        """With `pad`, a rank that has fewer batches than the others repeats one, so that all take as many steps."""
+        super().__init__()
+        batches = [list(batch) for batch in batched(images, batch_size, strict=False)]
+        padding = -len(batches) % share.ranks if pad else 0
+        self.batches = [batches[turn % len(batches)] for turn in range(share.rank, len(batches) + padding, share.ranks)]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[BatchIndices]:
+        return (BatchIndices(batch, slice(0, len(batch))) for batch in self.batches)
 
 
 def worker_start_method() -> str:
@@ -105,7 +122,7 @@ def worker_start_method() -> str:
 
 
 def outlast_sigterm(_: int) -> None:
-    """Schedulers signal every process of a job. A loader worker obeys only its rank, which has yet to save."""
+    """A scheduler sends SIGTERM to a whole job. A worker obeys only its rank's signal, since that must save first."""
     if sys.platform != "linux":
         return
     rank = os.getppid()

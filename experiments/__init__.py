@@ -1,1 +1,8 @@
-"""Recipes, the stage runner and the command line."""
+"""Recipes, studies and reports, from Python and from the command line."""
+
+from experiments.hidden_packages import refuse_hidden_packages
+lazy from experiments.api import Run, ablate, build, evaluate, train
+
+__all__ = ["Run", "ablate", "build", "evaluate", "train"]
+
+refuse_hidden_packages()

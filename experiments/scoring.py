@@ -8,7 +8,14 @@ from typing import Any
 
 from captionrl.errors import UserError, unknown
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
-from captionrl.metrics.scores import DEFAULT_METRICS, IMAGE_METRICS, Scores, parse_metrics, score_captions, text_metrics
+from captionrl.metrics.scores import (
+    DEFAULT_METRICS,
+    Scores,
+    image_metrics,
+    parse_metrics,
+    score_captions,
+    text_metrics,
+)
 from captionrl.runtime.files import atomic_write, refuse_to_overwrite, write_json
 from datamodules.annotations import collection_paused, read_annotations, records_of
 from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
@@ -116,7 +123,7 @@ def _scorer(
 ) -> Callable[[dict[int | str, str]], Scores]:
     """Scores captions by image id. CLIP is loaded once, however many files are scored."""
     references = [record.captions for record in records]
-    with_images = [metric for metric in metrics if metric in IMAGE_METRICS]
+    with_images = image_metrics(metrics)
     judge = ClipScorer(with_images) if with_images else None
 
     def score(by_id: dict[int | str, str]) -> Scores:

@@ -1,16 +1,47 @@
-"""Validation of a captioner, the same in XE, in RL and in `captionrl evaluate`."""
+"""Validating, testing and predicting with a captioner: the same in XE, in RL and in `captionrl evaluate`."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.metrics import DEFAULT_METRICS, Scores, score_captions
-from captionrl.networks.decoders import Decoder
+from captionrl.errors import unknown
+from captionrl.metrics import DEFAULT_METRICS, Scores
+from captionrl.metrics.modules import CaptionScores, ImageValues
+from captionrl.metrics.scores import DIAGNOSTIC_NAMES, SCORE_NAMES, parse_metrics, split_metrics
+from captionrl.metrics.user_metrics import metric_name
+from captionrl.policies import Policy
 from datamodules.batch import Batch
-from lightning_modules.base import OptimiserSettings, StageModule
+from lightning_modules.base import ModuleSettings, StageModule
+
+
+@dataclass
+class CaptioningSettings(ModuleSettings):
+    metrics: str = ",".join(DEFAULT_METRICS)  # what validation measures: built-in names and file.py:function
+    metrics_options: dict[str, Any] = field(default_factory=dict)  # the keys metrics.FUNCTION.NAME
+    monitor: str | None = None  # the validation score whose highest value picks the model
+
+    def default_monitor(self) -> str:
+        return "CIDEr"
+
+    def all_metrics(self) -> list[str]:
+        """The usual scores are always there, since tables and reports compare stages by them."""
+        return list(dict.fromkeys([*DEFAULT_METRICS, *filter(None, split_metrics(self.metrics))]))
+
+    def score_names(self) -> list[str]:
+        names = (SCORE_NAMES.get(metric.lower(), (metric_name(metric),)) for metric in self.all_metrics())
+        return [*(name for of_metric in names for name in of_metric), *DIAGNOSTIC_NAMES]
+
+    def monitored(self) -> str:
+        """`monitor` as the scores spell it."""
+        asked, spellings = self.monitor or self.default_monitor(), {name.lower(): name for name in self.score_names()}
+        spellings |= {"bleu": "BLEU-4", "rouge": "ROUGE-L"}
+        if (name := metric_name(asked).removeprefix("val/").lower()) not in spellings:
+            raise unknown("monitor", asked, self.score_names())
+        return spellings[name]
 
 
 class Captioned(NamedTuple):
@@ -20,35 +51,50 @@ class Captioned(NamedTuple):
 
 
 class CaptioningModule(StageModule):
-    monitor = "CIDEr"
+    settings_type = CaptioningSettings
 
-    def __init__(
-        self, model: Checkpoint, optimiser: OptimiserSettings, metrics: Sequence[str] = DEFAULT_METRICS
-    ) -> None:
-        super().__init__(model, optimiser)
+    def __init__(self, model: Checkpoint, settings: CaptioningSettings) -> None:
+        super().__init__(model, settings)
         assert model.decode is not None
-        self.decoding, self.metrics = model.decode, metrics
-        self.captioned: dict[int, Captioned] = {}  # by place in the data set, from the latest validation
+        self.decoding, self.tokenizer, self.monitor = model.decode, self.policy.tokenizer, settings.monitored()
+        self.caption_scores = CaptionScores(parse_metrics(settings.all_metrics(), options=settings.metrics_options))
+        self.image_results = ImageValues()
+        self.captioned: dict[int, Captioned] = {}  # by place in the data set, from the latest validation or test
         self.report: Scores | None = None
 
     @property
-    def decoder(self) -> Decoder:
-        decoder: Decoder = self.networks["decoder"]
-        return decoder
+    def policy(self) -> Policy:
+        policy: Policy = self.networks["decoder"]
+        return policy
 
     def caption(self, batch: Batch, settings: DecodeSettings) -> Tensor:  # (B, T)
-        return decode(self.decoder, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
+        return decode(self.policy, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
 
-    def validate_captions(self, tokens: Tensor, batch: Batch) -> None:
-        """For a module that measures more than the scores."""
+    def predict_step(self, batch: Batch, _: int) -> list[dict[str, Any]]:
+        """In the layout of COCO's results files."""
+        captions = map(self.tokenizer.text, self.caption(batch, self.decoding).tolist())
+        return [{"image_id": image, "caption": text} for image, text in zip(batch.image_ids, captions, strict=True)]
 
-    def validate_images(self, batch: Batch) -> list[Captioned]:
+    def validation_step(self, batch: Batch, _: int) -> None:
         tokens = self.caption(batch, self.decoding)
-        self.validate_captions(tokens, batch)
-        captions = map(self.checkpoint.vocabulary.text, tokens.tolist())
-        return [Captioned(*image) for image in zip(batch.image_ids, captions, batch.texts, strict=True)]
+        captions = list(map(self.tokenizer.text, tokens.tolist()))
+        self.caption_scores.update(captions, batch.texts, batch.index)
+        others = {name: values.flatten().tolist() for name, values in self.other_scores(tokens, batch).items()}
+        results = [
+            [image, {name: values[row] for name, values in others.items()}]
+            for row, image in enumerate(zip(batch.image_ids, captions, batch.texts, strict=True))
+        ]
+        self.image_results.update(results, batch.index)
 
-    def score_images(self, results: dict[int, Captioned]) -> dict[str, float]:
-        _, captions, references = zip(*results.values(), strict=True)
-        self.captioned, self.report = results, score_captions(captions, references, self.metrics)
+    def other_scores(self, tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """One value for each image, of scores that need more than the text. Their means become `reward_scores`."""
+        return {}
+
+    def compute_scores(self) -> dict[str, float]:
+        self.report, results = self.caption_scores.report(), self.image_results.compute()
+        self.caption_scores.reset()
+        self.image_results.reset()
+        self.captioned = {index: Captioned(*image) for index, (image, _) in results.items()}
+        others = [scores for _, scores in results.values()]
+        self.reward_scores = {name: fmean(scores[name] for scores in others) for name in others[0]}
         return self.report.corpus

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from scipy.stats import kendalltau
 
+from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.text.tokenizer import detokenize, tokenize
+from captionrl.text.vocabulary import Vocabulary
 from datamodules.annotations.grades import Graded
 from datamodules.loading import BatchIndices, BatchReader
 from rewards.mix import RewardMix
@@ -23,9 +25,12 @@ def reward_agreement(rewards: RewardMix, pairs: Sequence[Graded], reader: BatchR
         by_image[pair.image].append(pair)
     scores: dict[str, list[float]] = defaultdict(list)
     grades: list[int] = []
+    # The graded captions keep their rare words, whose ids follow the vocabulary's.
+    every_word = Vocabulary([*reader.corpus.vocabulary.words, *reader.corpus.rare_words])
+    tokenizer = WordTokenizer(len(every_word)).for_data(every_word)
     for images in np.array_split(list(by_image), -(-len(by_image) // IMAGES_PER_BATCH)):
         groups = [by_image[image] for image in images]
-        terms = rewards.score(_rollout(groups, reader))
+        terms = rewards(_rollout(groups, reader, tokenizer)).terms
         for row, group in enumerate(groups):
             for column, pair in enumerate(group):
                 grades += pair.grades
@@ -37,7 +42,7 @@ def reward_agreement(rewards: RewardMix, pairs: Sequence[Graded], reader: BatchR
     }
 
 
-def _rollout(groups: list[list[Graded]], reader: BatchReader) -> Rollout:
+def _rollout(groups: list[list[Graded]], reader: BatchReader, tokenizer: WordTokenizer) -> Rollout:
     """The graded captions in the place of samples. Short groups repeat their last."""
     width = max(map(len, groups))
     pairs = [group[min(column, len(group) - 1)] for group in groups for column in range(width)]
@@ -45,4 +50,4 @@ def _rollout(groups: list[list[Graded]], reader: BatchReader) -> Rollout:
     tokens = captions[torch.arange(len(pairs)), torch.tensor([pair.number for pair in pairs])]
     texts = [detokenize(tokenize(reader.images[pair.source].captions[pair.number])) for pair in pairs]
     batch = reader[BatchIndices([group[0].image for group in groups], slice(0, len(groups)))]
-    return Rollout(tokens.unflatten(0, (len(groups), width)), batch, reader.corpus.vocabulary, texts)
+    return Rollout(tokens.unflatten(0, (len(groups), width)), batch, tokenizer, texts=texts)

@@ -14,7 +14,7 @@ class ClipReward:
         self.clip, self.with_references = stored_clip(spec), with_references
 
     def __call__(self, rollout: Rollout) -> Tensor:
-        batch, device = rollout.batch, rollout.grouped.device
+        batch, device = rollout.batch, rollout.policy_tokens.device
         with torch.autocast(device.type, enabled=False):  # bf16 autocast cannot stack the store's float16
             references = batch.texts if self.with_references else None
             return self.clip.score(rollout.captions, require_images(batch.files), references, device)

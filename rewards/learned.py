@@ -18,7 +18,7 @@ class VisionLanguageReward(nn.Module):
         self.network, self.levels = network.requires_grad_(False).eval(), network.levels
 
     def forward(self, rollout: Rollout) -> Tensor:
-        return self.network.similarity(rollout.features, rollout.grouped).flatten()
+        return self.network.similarity(rollout.features, rollout.word_ids).flatten()
 
 
 class SentenceReward(nn.Module):

@@ -1,8 +1,10 @@
 """A weighted sum of rewards, each of which is checked before it can reach a gradient."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,24 @@ from rewards.rollout import Reward, Rollout
 class Term(NamedTuple):
     reward: Reward
     weight: float
+
+
+@dataclass
+class Rewards:
+    """What a rollout's captions earned."""
+
+    terms: dict[str, Tensor]  # each (B, S), unweighted; a per-word reward is summed over the words
+    weights: dict[str, float]
+    per_word: Tensor | None  # (B, S, W), the weighted sum of the per-word rewards, if there are any
+    zeros: Tensor  # (B, S)
+
+    @cached_property
+    def total(self) -> Tensor:
+        """(B, S), the weighted sum."""
+        return self.total_without(())
+
+    def total_without(self, names: Collection[str]) -> Tensor:
+        return sum((self.weights[name] * term for name, term in self.terms.items() if name not in names), self.zeros)
 
 
 class RewardMix:
@@ -38,37 +58,58 @@ class RewardMix:
             if isinstance(term.reward, nn.Module):
                 term.reward.to(device)
 
-    def without(self, name: str | None) -> RewardMix:
-        return RewardMix({other: term for other, term in self.terms.items() if other != name})
+    def without(self, names: Collection[str]) -> RewardMix:
+        return RewardMix({name: term for name, term in self.terms.items() if name not in names})
 
-    def score(self, rollout: Rollout) -> dict[str, Tensor]:
-        """Each term unweighted, as (B, S)."""
-        return {name: checked(name, term.reward, rollout) for name, term in self.terms.items()}
-
-    def total(self, scores: Mapping[str, Tensor], rollout: Rollout) -> Tensor:
-        zeros = torch.zeros(rollout.grouped.shape[:2], device=rollout.grouped.device)
-        return sum((term.weight * scores[name] for name, term in self.terms.items()), zeros)
-
-    def __call__(self, rollout: Rollout) -> Tensor:
-        return self.total(self.score(rollout), rollout)
+    def __call__(self, rollout: Rollout) -> Rewards:
+        terms, per_word = {}, []
+        for name, term in self.terms.items():
+            terms[name] = values = checked(name, term.reward, rollout)
+            if values.ndim == 3:
+                terms[name] = values.sum(-1)
+                per_word.append(term.weight * values)
+        weights = {name: term.weight for name, term in self.terms.items()}
+        zeros = torch.zeros(rollout.policy_tokens.shape[:2], device=rollout.policy_tokens.device)
+        return Rewards(terms, weights, torch.stack(per_word).sum(0) if per_word else None, zeros)
 
 
 @torch.no_grad()
 def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
+    """The reward's values as (B, S), or as (B, S, W) if it gives one for each word."""
     built_in = str(getattr(reward, "__module__", "")).startswith(f"{__package__}.")  # its faults keep their traceback
     with nullcontext() if built_in else blamed(f"The reward '{name}'"):
-        result = reward(rollout)
+        result: Any = reward(rollout)
+    by_word = isinstance(result, list | tuple) and len(result) == len(rollout) and all(map(_is_list, result))
     try:
-        values = result.copy() if isinstance(result, np.ndarray) else result  # torch refuses reversed strides
-        scores = torch.as_tensor(values, dtype=torch.float32, device=rollout.grouped.device).detach()
+        values = _padded_words(name, result, rollout) if by_word else result
+        values = values.copy() if isinstance(values, np.ndarray) else values  # torch refuses reversed strides
+        scores = torch.as_tensor(values, dtype=torch.float32, device=rollout.policy_tokens.device).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The reward '{name}' must return a list of numbers, not {result!r:.80}.") from error
-    if scores.shape != (len(rollout),):
+    if not by_word and scores.shape != (len(rollout),):
         got = len(scores) if scores.ndim == 1 else f"shape {tuple(scores.shape)}"
-        raise UserError(f"The reward '{name}' must return one number per caption: {len(rollout)}, not {got}.")
+        raise UserError(
+            f"The reward '{name}' must return one number per caption: {len(rollout)}, not {got}. "
+            "A per-word reward returns a list of lists."
+        )
     if not scores.isfinite().all():
-        row = int(scores.isfinite().logical_not().nonzero()[0])
-        value = "NaN" if scores[row].isnan() else float(scores[row])
+        row = int(scores.isfinite().logical_not().nonzero()[0, 0])
+        value = "NaN" if scores[row].isnan().any() else float(scores[row].sum())
         image, caption = rollout.image_ids[row], rollout.captions[row]
         raise UserError(f"The reward '{name}' returned {value} for image {image}, caption '{caption}'.")
-    return scores.reshape(rollout.grouped.shape[:2])
+    return scores.unflatten(0, rollout.policy_tokens.shape[:2])
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+
+
+def _padded_words(name: str, result: Any, rollout: Rollout) -> list[list[float]]:
+    for values, words in zip(result, rollout.words, strict=True):
+        if len(values) != len(words):
+            raise UserError(
+                f"The reward '{name}' must return one number per caption, or one for each of its rollout.words. "
+                f"It gave {len(values)} for the words {words}."
+            )
+    width = rollout.word_ids.shape[-1]
+    return [[*map(float, values), *[0.0] * (width - len(values))] for values in result]

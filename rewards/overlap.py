@@ -1,6 +1,6 @@
-"""Rewards that count the words shared with the references. They work on token ids, on the training device."""
+"""Rewards that count the words shared with the references. They work on word ids, on the training device."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -30,10 +30,19 @@ class CiderReward(nn.Module):
         return cider_d(*_arguments(rollout, self.eos), self.table)
 
 
-def bleu_reward(eos: bool = True) -> Callable[[Rollout], Tensor]:
+@dataclass
+class BleuReward:
     """BLEU-4 of each caption by itself."""
-    return lambda rollout: sentence_bleu(*_arguments(rollout, eos))[:, 3]
+
+    eos: bool = True
+
+    def __call__(self, rollout: Rollout) -> Tensor:
+        return sentence_bleu(*_arguments(rollout, self.eos))[:, 3]
 
 
-def rouge_reward(eos: bool = True) -> Callable[[Rollout], Tensor]:
-    return lambda rollout: rouge_l(*_arguments(rollout, eos))
+@dataclass
+class RougeReward:
+    eos: bool = True
+
+    def __call__(self, rollout: Rollout) -> Tensor:
+        return rouge_l(*_arguments(rollout, self.eos))

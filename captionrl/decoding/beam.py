@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from captionrl.decoding.search import PolicySearch
-from captionrl.networks.rows import ActiveCaptions, select
-from captionrl.text.special import BOS, EOS, PAD
+from captionrl.networks.rows import ActiveCaptions
+
+NO_TOKEN = -1
 
 
 def beam_search(
@@ -18,45 +19,47 @@ def beam_search(
 ) -> Tensor:
     """(B, groups, T), best first: each group's best finished caption, or its best unfinished one if none ended.
 
-    A caption's merit is the sum of its tokens' scores, divided by their number to the power `length_penalty`.
+    A caption's score is the sum of its tokens' scores, divided by their number to the power `length_penalty`.
     """
     images, size, device = search.images, width // groups, search.device
+    tokenizer = search.tokenizer
     rows = ActiveCaptions.at(torch.arange(images * groups, device=device) * size, width)  # only live beams are rows
-    state, words = search.start(rows), torch.full_like(rows.slot, BOS)
+    state, words = search.start(rows), torch.full_like(rows.slot, tokenizer.start_token)
     totals = torch.zeros(len(rows), device=device)
-    prefixes = torch.full((len(rows), max_length), PAD, device=device)
+    prefixes = torch.full((len(rows), max_length), tokenizer.padding, device=device)
     best = prefixes.view(images, groups, -1).clone()
-    best_merit = torch.full((images, groups), -torch.inf, device=device)
+    best_score = torch.full((images, groups), -torch.inf, device=device)
     lengths = torch.arange(1.0, max_length + 1, device=device)
     divisors = lengths**length_penalty
 
     for position in range(max_length):
-        # Earlier groups make at most `width - size` words dearer, so a beam's `width` best hold all that can win.
+        # Earlier groups penalise at most `width - size` words, so each beam's `width` best words are enough.
         scores, choices, state = search.best(rows, words, state, width)
         totals, words, parents = _advance(rows, totals[:, None] + scores, choices, images, groups, diversity)
         prefixes = prefixes[parents]  # (B, groups, size, T)
         prefixes[..., position] = words
 
-        merit, ended = (totals / divisors[position]).masked_fill(words != EOS, -torch.inf).max(2)
-        best = torch.where((merit > best_merit)[..., None], _pick(prefixes, ended), best)
-        best_merit = torch.maximum(best_merit, merit)
+        score, ended = (totals / divisors[position]).masked_fill(words != tokenizer.end_token, -torch.inf).max(2)
+        best = torch.where((score > best_score)[..., None], _pick(prefixes, ended), best)
+        best_score = torch.maximum(best_score, score)
         if position == max_length - 1:
             break
 
-        # The most that a beam can come to: every further token scores the ceiling, and it ends wherever is best.
-        reach = (totals[..., None] + search.ceiling * lengths[: -position - 1]) / divisors[position + 1 :]
-        growing = (words != EOS) & totals.isfinite()
-        hopeful = growing & (reach.amax(3) > best_merit[..., None])
-        if groups > 1:  # a beam without hope still takes a place and steers the later groups
-            hopeful = growing & hopeful.any(dim=(1, 2), keepdim=True)
-        live = hopeful.flatten().nonzero()[:, 0]
+        # A beam's best possible score, for each length at which it could end, if every further token is perfect.
+        best_case = (totals[..., None] + search.highest_score * lengths[: -position - 1]) / divisors[position + 1 :]
+        growing = (words != tokenizer.end_token) & totals.isfinite()
+        can_win = growing & (best_case.amax(3) > best_score[..., None])
+        if groups > 1:
+            # With groups, keep beams that cannot win: their words still count in later groups' diversity penalty.
+            can_win = growing & can_win.any(dim=(1, 2), keepdim=True)
+        live = can_win.flatten().nonzero()[:, 0]
         if len(live) == 0:
             break
-        rows, state = ActiveCaptions.at(live, width), select(state, parents.flatten()[live])
+        rows, state = ActiveCaptions.at(live, width), search.reorder(state, parents.flatten()[live])
         words, totals, prefixes = words.flatten()[live], totals.flatten()[live], prefixes.flatten(0, 2)[live]
 
-    best = torch.where(best_merit.isfinite()[..., None], best, _pick(prefixes, totals.argmax(2)))
-    order = best_merit.argsort(dim=1, descending=True, stable=True)
+    best = torch.where(best_score.isfinite()[..., None], best, _pick(prefixes, totals.argmax(2)))
+    order = best_score.argsort(dim=1, descending=True, stable=True)
     return best.take_along_dim(order[..., None], 1)[..., : position + 1]
 
 
@@ -70,16 +73,16 @@ def _advance(
     slots = images * rows.per_image
     row_in_slot = rows.slot.new_zeros(slots).index_copy_(0, rows.slot, torch.arange(len(rows), device=totals.device))
     table = totals.new_full((slots, totals.shape[1]), -torch.inf).index_copy_(0, rows.slot, totals)
-    table, offered = table.view(images, groups, -1), choices[row_in_slot].view(images, groups, -1)
-    picks, taken = [], offered[:, 0, :0]
+    table, candidates = table.view(images, groups, -1), choices[row_in_slot].view(images, groups, -1)
+    picks, taken = [], candidates[:, 0, :0]
     for group in range(groups):
-        repeats = (offered[:, group, :, None] == taken[:, None]).sum(2)
-        costed, picked = (table[:, group] - diversity * repeats).topk(rows.per_image // groups)
-        taken = torch.cat([taken, offered[:, group].gather(1, picked).masked_fill(costed.isinf(), PAD)], 1)
+        repeats = (candidates[:, group, :, None] == taken[:, None]).sum(2)
+        penalised, picked = (table[:, group] - diversity * repeats).topk(rows.per_image // groups)
+        taken = torch.cat([taken, candidates[:, group].gather(1, picked).masked_fill(penalised.isinf(), NO_TOKEN)], 1)
         picks.append(picked)
     picked = torch.stack(picks, 1)
     parents = row_in_slot.view(images, groups, -1).gather(2, picked // totals.shape[1])
-    return table.gather(2, picked), offered.gather(2, picked), parents
+    return table.gather(2, picked), candidates.gather(2, picked), parents
 
 
 def _pick(prefixes: Tensor, beam: Tensor) -> Tensor:

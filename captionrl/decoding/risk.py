@@ -6,60 +6,60 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from captionrl.decoding.unroll import unroll
 from captionrl.features import Features, Level, device_of, image_count
 from captionrl.metrics.cider import cider_d
 from captionrl.metrics.ngrams import MAX_ORDER
-from captionrl.networks.decoders import Decoder
 from captionrl.networks.rows import ActiveCaptions, State, select
-from captionrl.text.special import PAD, SPECIAL_TOKENS
+from captionrl.policies import Policy
+from captionrl.policies.sampling import unroll
+from captionrl.text.special import SPECIAL_TOKENS
 
 SAMPLES_AT_ONCE = 1024
 WORD_PAIRS_AT_ONCE = 4_000_000
 
 
 def fixed_samples(
-    decoder: Decoder, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+    policy: Policy, features: Features, per_image: int, max_length: int, temperature: float, seed: int
 ) -> Tensor:
     """(B, S, max_length) samples that follow from the image and the seed, whatever else is in the batch."""
     images, at_once = image_count(features), max(1, SAMPLES_AT_ONCE // per_image)
-    samples = torch.full((images, per_image, max_length), PAD, device=device_of(features))
+    samples = torch.full((images, per_image, max_length), policy.tokenizer.padding, device=device_of(features))
     for start in range(0, images, at_once):
         some = slice(start, start + at_once)
         part = {
             name: Level(vectors[some], mask if mask is None else mask[some])
             for name, (vectors, mask) in features.items()
         }
-        tokens = _race(decoder, part, per_image, max_length, temperature, seed)
+        tokens = _gumbel_samples(policy, part, per_image, max_length, temperature, seed)
         samples[some, :, : tokens.shape[1]] = tokens.unflatten(0, (-1, per_image))
     return samples
 
 
-def _race(
-    decoder: Decoder, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+def _gumbel_samples(
+    policy: Policy, features: Features, per_image: int, max_length: int, temperature: float, seed: int
 ) -> Tensor:
-    """Gumbel-max sampling, with the same noise for every image. Samples with the same prefix share a decoder row.
+    """Gumbel-max sampling, with the same noise for every image. Samples with the same prefix share a row.
 
     An inverse CDF has a boundary for every word, and the rounding of another batch size would push draws across them.
     """
-    generator, vocabulary = torch.Generator().manual_seed(seed), decoder.shapes.vocabulary
-    memory, device = decoder.encode(features), device_of(features)
+    generator, vocabulary = torch.Generator().manual_seed(seed), policy.tokenizer.size
+    memory, device = policy.encode(features), device_of(features)
     images = ActiveCaptions.at(torch.arange(image_count(features), device=device) * per_image, per_image)
-    prefix_state = decoder.start(memory, images)
+    prefix_state = policy.start(memory, images)
 
     def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
         nonlocal prefix_state
         keys, prefix = (state[0] * vocabulary + words).unique(return_inverse=True)
         slots = torch.empty_like(keys).scatter_reduce_(0, prefix, rows.slot, "amin", include_self=False)
-        parents = select(prefix_state, keys // vocabulary)
-        step = decoder.step(memory, ActiveCaptions.at(slots, per_image), keys % vocabulary, parents)
+        parents = policy.reorder(prefix_state, keys // vocabulary)
+        step = policy.step(memory, ActiveCaptions.at(slots, per_image), keys % vocabulary, parents)
         prefix_state = step.state
         noise = torch.rand(per_image, vocabulary, generator=generator).to(device).log_().neg_().log_()
-        logits = decoder.head.logits(step.output).index_select(0, prefix)
+        logits = policy.logits(step.output).index_select(0, prefix)
         return logits.sub_(noise.index_select(0, rows.slot % per_image), alpha=temperature).max(1).indices, (prefix,)
 
     rows = ActiveCaptions.every(len(images), per_image, device)
-    return unroll(next_words, rows, (rows.image,), max_length)
+    return unroll(next_words, select, policy.tokenizer, rows, (rows.image,), max_length)
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,11 @@ class RankIdf:
         return following.cumsum(0).clamp_max_(math.log(self.vocabulary))
 
 
-def by_risk(searched: Tensor, samples: Tensor, vocabulary: int) -> Tensor:
+def by_risk(searched: Tensor, samples: Tensor, policy: Policy) -> Tensor:
     """(B, K + S, T): the (B, K, T) searched captions and the (B, S, T) samples, best first. Ties go to the searched."""
-    candidates, idf = torch.cat([searched, samples], 1), RankIdf(vocabulary)
-    gains = torch.stack([expected_cider(image, samples.shape[1], idf) for image in candidates])
+    candidates, idf = torch.cat([searched, samples], 1), RankIdf(policy.shapes.vocabulary)
+    words = map(policy.tokenizer.word_ids, candidates)
+    gains = torch.stack([expected_cider(of_image, samples.shape[1], idf) for of_image in words])
     return candidates.take_along_dim(gains.argsort(dim=1, descending=True, stable=True)[..., None], 1)
 
 

@@ -1,75 +1,89 @@
-"""What greedy and beam search maximise: the word policy alone, or with MLPR's lookahead (Eq. 9)."""
+"""What greedy and beam search maximise: the policy's log-probability alone, or with MLPR's lookahead (Eq. 9)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from captionrl.features import Features, device_of, image_count
-from captionrl.networks.decoders import Decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions, State, select
+from captionrl.policies import Policy
+from captionrl.text.special import BOS
 
-WORDS_AT_ONCE = 4096  # bounds lookahead's memory when a small β leaves most of the vocabulary in the running
+TOKENS_AT_ONCE = 4096  # bounds lookahead's memory when a small β leaves most of the vocabulary able to win
 
 
 class Choices(NamedTuple):
     scores: Tensor  # (N, k), best first
-    words: Tensor  # (N, k)
-    state: State
+    tokens: Tensor  # (N, k)
+    state: Any
 
 
 class PolicySearch:
-    """Scores a word by log π."""
+    """Scores a token by log π."""
 
-    ceiling = 0.0  # no word scores more
+    highest_score = 0.0  # that any token can get
 
-    def __init__(self, decoder: Decoder, features: Features) -> None:
-        self.decoder, self.memory = decoder, decoder.encode(features)
+    def __init__(self, policy: Policy, features: Features) -> None:
+        self.policy, self.tokenizer, self.memory = policy, policy.tokenizer, policy.encode(features)
         self.images, self.device = image_count(features), device_of(features)
 
-    def start(self, rows: ActiveCaptions) -> State:
-        return self.decoder.start(self.memory, rows)
+    def start(self, rows: ActiveCaptions) -> Any:
+        return self.policy.start(self.memory, rows)
 
-    def log_probs(self, rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
-        step = self.decoder.step(self.memory, rows, words, state)
-        return self.decoder.head.logits(step.output).log_softmax(1), step.state
+    def reorder(self, state: Any, index: Tensor) -> Any:
+        return self.policy.reorder(state, index)
 
-    def best(self, rows: ActiveCaptions, words: Tensor, state: State, k: int) -> Choices:
-        """Each row's k best next words."""
-        log_probs, state = self.log_probs(rows, words, state)
+    def log_probs(self, rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+        step = self.policy.step(self.memory, rows, tokens, state)
+        return self.policy.logits(step.output).log_softmax(1), step.state
+
+    def best(self, rows: ActiveCaptions, tokens: Tensor, state: Any, k: int) -> Choices:
+        """Each row's k best next tokens."""
+        log_probs, state = self.log_probs(rows, tokens, state)
         return Choices(*top(log_probs, k), state)
 
 
-class LookaheadSearch(PolicySearch):
-    """Scores a word by β·log π(w) + (1 − β)·c(prefix + w)."""
+class LookaheadState(NamedTuple):
+    policy: Any
+    reader: State  # the sentence policy's, before the last token
+    at_start: bool
 
-    def __init__(self, decoder: Decoder, features: Features, sentence_policy: EmbeddingNetwork, beta: float) -> None:
-        super().__init__(decoder, features)
-        self.sentence_policy, self.beta, self.ceiling = sentence_policy, beta, 1 - beta
+
+class LookaheadSearch(PolicySearch):
+    """Scores a token by β·log π(w) + (1 − β)·c(prefix + w)."""
+
+    def __init__(self, policy: Policy, features: Features, sentence_policy: EmbeddingNetwork, beta: float) -> None:
+        super().__init__(policy, features)
+        self.sentence_policy, self.beta, self.highest_score = sentence_policy, beta, 1 - beta
         self.embedded_images = sentence_policy.embed_images(features)
 
-    def start(self, rows: ActiveCaptions) -> State:
-        return *super().start(rows), *self.sentence_policy.reader.lstm.zeros(len(rows))
+    def start(self, rows: ActiveCaptions) -> LookaheadState:
+        return LookaheadState(super().start(rows), self.sentence_policy.reader.lstm.zeros(len(rows)), at_start=True)
 
-    def best(self, rows: ActiveCaptions, words: Tensor, state: State, k: int) -> Choices:
-        log_probs, policy_state = self.log_probs(rows, words, state[:-2])
-        prefix = self.sentence_policy.reader.step(words, state[-2:])
+    def reorder(self, state: LookaheadState, index: Tensor) -> LookaheadState:
+        return LookaheadState(super().reorder(state.policy, index), select(state.reader, index), state.at_start)
+
+    def best(self, rows: ActiveCaptions, tokens: Tensor, state: LookaheadState, k: int) -> Choices:
+        reader, reader_ids = self.sentence_policy.reader, self.tokenizer.reader_ids
+        log_probs, policy_state = self.log_probs(rows, tokens, state.policy)
+        prefix = reader.step(torch.full_like(tokens, BOS) if state.at_start else reader_ids(tokens), state.reader)
         weighted = log_probs.mul_(self.beta).nan_to_num_(-torch.inf, neginf=-torch.inf)  # at β = 0, a ban stays a ban
         scores = torch.full_like(weighted, -torch.inf)
 
-        def score(row: Tensor, word: Tensor) -> None:
-            for some, candidates in zip(row.split(WORDS_AT_ONCE), word.split(WORDS_AT_ONCE), strict=True):
-                hidden, _ = self.sentence_policy.reader.step(candidates, select(prefix, some))
-                fit = (self.sentence_policy.embed_states(hidden) * self.embedded_images[rows.image[some]]).sum(1)
-                scores[some, candidates] = weighted[some, candidates] + (1 - self.beta) * fit
+        def score(row: Tensor, token: Tensor) -> None:
+            for part, candidates in zip(row.split(TOKENS_AT_ONCE), token.split(TOKENS_AT_ONCE), strict=True):
+                hidden, _ = reader.step(reader_ids(candidates), select(prefix, part))
+                cosine = (self.sentence_policy.embed_states(hidden) * self.embedded_images[rows.image[part]]).sum(1)
+                scores[part, candidates] = weighted[part, candidates] + (1 - self.beta) * cosine
 
-        # A cosine is at most 1, so the k likeliest words set a bar that most of the vocabulary cannot reach.
+        # Score the k likeliest tokens first. A cosine is at most 1, so most others cannot beat them and are skipped.
         _, likeliest = top(weighted, k)
         score(torch.arange(len(rows), device=self.device).repeat_interleave(likeliest.shape[1]), likeliest.flatten())
-        bar = scores.gather(1, likeliest).amin(1, keepdim=True)
-        score(*(weighted > bar - self.ceiling).scatter_(1, likeliest, False).nonzero(as_tuple=True))
-        return Choices(*top(scores, k), (*policy_state, *prefix))
+        to_beat = scores.gather(1, likeliest).amin(1, keepdim=True)
+        score(*(weighted > to_beat - self.highest_score).scatter_(1, likeliest, False).nonzero(as_tuple=True))
+        return Choices(*top(scores, k), LookaheadState(policy_state, prefix, at_start=False))
 
 
 def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from PIL import Image
 
-from captionrl.captioner import Explanation
 from captionrl.errors import UserError, unknown
 from captionrl.features import FINE, GRID
 from captionrl.images.loading import load_image
+from captionrl.policies.explanation import Explanation
 from captionrl.runtime.files import atomic_write
 
 WORDS_PER_ROW = 7

@@ -1,7 +1,7 @@
 """The scores as torchmetrics `Metric`s, which give on any number of ranks what one process gives."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchmetrics.utilities import dim_zero_cat, rank_zero_warn
 from captionrl.errors import UserError
 from captionrl.metrics.clip import Clip, ClipSpec, by_image, clip_score, ref_clip_score
 from captionrl.metrics.corpus import check_captions
-from captionrl.metrics.scores import BLEU_NAMES, DEFAULT_METRICS, Scores, parse_metrics, score_captions
+from captionrl.metrics.scores import BLEU_NAMES, DEFAULT_METRICS, Metrics, Scores, parse_metrics, score_captions
 
 ImageKeys = Sequence[int] | Sequence[str] | Tensor | None
 Picture = str | Path | Image.Image
@@ -59,20 +59,31 @@ class _RowsMetric(Metric):
         return torch.tensor(value, device=self.device)
 
 
+class ImageValues(_RowsMetric):
+    """Gathers any JSON value for each image. An image that several ranks saw counts once."""
+
+    def update(self, values: Sequence[Any], images: ImageKeys) -> None:
+        self._add(images, values)
+
+    def compute(self) -> dict[Any, Any]:
+        """By the images' keys, in their order."""
+        return {row[0]: row[1] for row in self._rows()}
+
+
 class _CaptionMetric(_RowsMetric):
     """Collects raw text and scores all of it at once, because CIDEr's IDF depends on every image."""
 
-    metrics: Sequence[str]
+    metrics: Metrics
 
     def update(self, predictions: Sequence[str], references: Sequence[Sequence[str]], images: ImageKeys = None) -> None:
         """Add one caption for each image. Name the `images`, and the repeats of a distributed sampler count once."""
         check_captions(predictions, references)
         self._add(images, predictions, list(map(list, references)))
 
-    def _scores(self) -> Scores:
+    def _scores(self, warn: bool = True) -> Scores:
         rows = self._rows()
         scores = score_captions([row[1] for row in rows], [row[2] for row in rows], self.metrics)
-        for note in scores.notes:
+        for note in scores.notes if warn else ():
             rank_zero_warn(note)
         return scores
 
@@ -104,12 +115,17 @@ class CiderD(_CaptionMetric):
 class CaptionScores(_CaptionMetric):
     """All that `score_captions` gives for the corpus, by name, from one gathering and one tokenising."""
 
-    def __init__(self, metrics: Iterable[str] | str = DEFAULT_METRICS, **kwargs: Any) -> None:
+    def __init__(self, metrics: Metrics = DEFAULT_METRICS, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.metrics = parse_metrics(metrics)
 
     def compute(self) -> dict[str, Tensor]:
         return {name: self._tensor(value) for name, value in self._scores().corpus.items()}
+
+    def report(self) -> Scores:
+        """Of all ranks' captions like `compute`, but in double precision, with each image's scores and the notes."""
+        with self.sync_context():
+            return self._scores(warn=False)
 
 
 class _ClipMetric(_RowsMetric):

@@ -1,7 +1,10 @@
 """All scores for a list of captions, in one call."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from statistics import fmean
+from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from captionrl.metrics import java
 from captionrl.metrics.bleu import bleu_from_counts
 from captionrl.metrics.corpus import Corpus
 from captionrl.metrics.diagnostics import describe
+lazy from captionrl.metrics.user_metrics import UserMetric
 
 METRICS = ("bleu", "meteor", "rouge", "cider", "spice")
 IMAGE_METRICS = {"clipscore": "CLIPScore", "refclipscore": "RefCLIPScore"}  # they need more than text
@@ -20,6 +24,17 @@ SAME_REFERENCES_NOTE = (
     "CIDEr is always 0 when every image has the same references: "
     "it weighs words by how rare they are among the images scored."
 )
+
+DIAGNOSTIC_NAMES = ("length", "distinct", "bad-endings")
+SCORE_NAMES = {
+    "bleu": BLEU_NAMES,
+    "meteor": ("METEOR",),
+    "rouge": ("ROUGE-L",),
+    "cider": ("CIDEr",),
+    "spice": ("SPICE",),
+}
+
+type Metrics = Iterable[str | UserMetric | Callable[..., Any]] | str
 
 
 @dataclass
@@ -40,18 +55,22 @@ class Scores:
 
 
 def score_captions(
-    predictions: Sequence[str], references: Sequence[Sequence[str]], metrics: Iterable[str] | str = DEFAULT_METRICS
+    predictions: Sequence[str], references: Sequence[Sequence[str]], metrics: Metrics = DEFAULT_METRICS
 ) -> Scores:
     """Score one raw caption for each image against that image's raw references, as pycocoevalcap would.
 
     `metrics` names any of bleu, meteor, rouge, cider and spice, as a list or joined by commas. METEOR and SPICE need
-    Java; if one cannot run, a note says why and the others are still returned.
+    Java; if one cannot run, a note says why and the others are still returned. A metric of your own is a function,
+    or `file.py:function`, from the captions and the references to one number for each image.
     """
     chosen = parse_metrics(metrics)
     corpus = Corpus(predictions, references)
     scores = Scores(notes=_notes(corpus))
     for metric in chosen:
-        if metric == "bleu":
+        if not isinstance(metric, str):
+            scores.per_image[metric.name] = metric.per_image(predictions, references)
+            scores.corpus[metric.name] = fmean(scores.per_image[metric.name])
+        elif metric == "bleu":
             counts = scores.bleu_counts = corpus.bleu_counts()
             scores.corpus.update(zip(BLEU_NAMES, bleu_from_counts(counts.sum(0)).tolist(), strict=True))
             scores.per_image.update(zip(BLEU_NAMES, bleu_from_counts(counts).T.tolist(), strict=True))
@@ -70,20 +89,41 @@ def score_captions(
     return scores
 
 
-def parse_metrics(metrics: Iterable[str] | str, with_images: bool = False) -> list[str]:
-    """The metrics that were asked for, in the order of the usual table."""
-    names = [name.strip().lower() for name in (metrics.split(",") if isinstance(metrics, str) else metrics)]
-    known = (*METRICS, *IMAGE_METRICS)
-    for name in names:
-        if name not in known:
+def parse_metrics(
+    metrics: Metrics, with_images: bool = False, options: Mapping[str, Mapping[str, Any]] | None = None
+) -> list[str | UserMetric]:
+    """The built-in metrics that were asked for, in the order of the usual table, and then the user's own."""
+    known, names, own = (*METRICS, *IMAGE_METRICS), [], list[UserMetric]()
+    for metric in split_metrics(metrics) if isinstance(metrics, str) else metrics:
+        if not isinstance(metric, str):
+            name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
+            own.append(metric if isinstance(metric, UserMetric) else UserMetric(name, metric))
+        elif ":" in metric or metric.endswith(".py"):
+            own.append(UserMetric.find(metric, options or {}))
+        elif (name := metric.strip().lower()) not in known:
             raise unknown("metric", name, known)
-        if name in IMAGE_METRICS and not with_images:
+        elif name in IMAGE_METRICS and not with_images:
             raise UserError(f"{name} needs the images. Use captionrl.metrics.modules.{IMAGE_METRICS[name]}.")
-    return [name for name in known if name in names]
+        else:
+            names.append(name)
+    taken = {*chain.from_iterable(SCORE_NAMES.values()), *IMAGE_METRICS.values(), *DIAGNOSTIC_NAMES, "reward", "images"}
+    for metric in own:
+        if metric.name in taken:
+            raise UserError(f"Another score is already called '{metric.name}'. Rename your metric's function.")
+        taken.add(metric.name)
+    return [*(name for name in known if name in names), *own]
 
 
-def text_metrics(metrics: Iterable[str]) -> list[str]:
-    return [name for name in metrics if name in METRICS]
+def split_metrics(metrics: str) -> list[str]:
+    return [name.strip() for name in metrics.split(",")]
+
+
+def text_metrics(metrics: Iterable[str | UserMetric]) -> list[str | UserMetric]:
+    return [metric for metric in metrics if not isinstance(metric, str) or metric in METRICS]
+
+
+def image_metrics(metrics: Iterable[str | UserMetric]) -> list[str]:
+    return [metric for metric in metrics if isinstance(metric, str) and metric in IMAGE_METRICS]
 
 
 def _notes(corpus: Corpus) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which captions a step works on. Captions leave the batch as they end, and their images' features stay put."""
+"""Which captions a step works on. A caption leaves the batch when it ends, and the images' features are not copied."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ State = tuple[Tensor, ...]  # each (N, ...), one entry per row
 
 @dataclass(frozen=True)
 class ActiveCaptions:
-    """N live captions out of a table of images × `per_image`."""
+    """The N unfinished captions, out of a table with `per_image` captions for each image."""
 
     slot: Tensor  # (N,) the place in that table, flattened
     image: Tensor  # (N,)
@@ -56,9 +56,9 @@ def first(state: State, count: int) -> State:
 class Packed:
     """The real tokens of (N, T) padded captions: step by step, and longest caption first within a step."""
 
-    def __init__(self, tokens: Tensor) -> None:
+    def __init__(self, tokens: Tensor, padding: int = PAD) -> None:
         self.shape = tokens.shape
-        real = tokens != PAD
+        real = tokens != padding
         self.counts: list[int] = [count for count in real.sum(0).tolist() if count]  # rows at each step
         self.order = real.sum(1).argsort(descending=True, stable=True)[: self.counts[0]]
         step, rank = real[self.order].T.nonzero(as_tuple=True)

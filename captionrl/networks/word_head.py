@@ -73,11 +73,3 @@ class _LogProb(torch.autograd.Function):
             None,
             None,
         )
-
-
-def draw(probabilities: Tensor) -> Tensor:
-    """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
-    # In half precision, a running sum near 1 is too coarse to tell one rare word from the next.
-    cumulative = probabilities.cumsum(1, dtype=torch.promote_types(probabilities.dtype, torch.float32))
-    uniform = torch.rand(len(cumulative), 1, dtype=torch.float32, device=cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)

@@ -1,13 +1,9 @@
-"""`captionrl ablate`, from its plan to its report."""
+"""A study's plan: what will be trained, and where."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from captionrl.runtime.progress import notice
 from experiments.ablation.design import Design
-from experiments.ablation.record import StudyRecord
-from experiments.ablation.scheduler import Scheduler
 from experiments.ablation.slots import Slot, describe_slots, find_slots
 from experiments.ablation.study import read_study
 from experiments.tables import table
@@ -43,16 +39,3 @@ def plan_as_json(design: Design) -> dict[str, Any]:
         for task in design.tasks.values()
     ]
     return {"rows": rows, "stages": stages, "notes": list(design.cautions())}
-
-
-def train_study(design: Design, slots: list[Slot]) -> StudyRecord | None:
-    """Returns None in a task of a SLURM array that has nothing left to start, so that it gives its GPU back."""
-    StudyRecord.of(design, {}).save(design.folder)
-    notice(f"The logs and the report go to {design.folder}")
-    scheduler = Scheduler(design, slots)
-    if not scheduler.run(wait_for_others="SLURM_ARRAY_TASK_ID" not in os.environ):
-        notice("Other tasks are training the stages that are left. The last to finish writes the report.")
-        return None
-    record = StudyRecord.of(design, scheduler.failures)
-    record.save(design.folder)
-    return record

@@ -12,13 +12,17 @@ from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import cloudpickle
 import torch
 
 import captionrl
 from captionrl.errors import UserError
 from captionrl.runtime import termination
+from captionrl.runtime.allocator import keep_freed_memory
+from captionrl.runtime.plugins.parts import given_objects, restore
 from experiments.ablation.slots import Slot
 
 # Imported once, by a server that every process then forks from.
@@ -49,14 +53,27 @@ def _own_packages_first() -> Iterator[None]:
         os.environ.update(environment)
 
 
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A new process would run the user's script again, and a script's call of `ablate` with it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 class Job:
     """Calls `work` on a slot. What it prints goes to `log`, or without one to the terminal."""
 
     def __init__(self, work: Callable[[], None], slot: Slot, log: Path | None) -> None:
         context = start_server()
         self.ending, sender = context.Pipe(duplex=False)  # readable once the process has ended, however it did
-        self.process = context.Process(target=_main, args=(work, slot, log, dict(os.environ), sender))
-        self.process.start()
+        # cloudpickle sends the functions of a script or a notebook by value, so the process need not import that.
+        pickled = cloudpickle.dumps((work, given_objects(repr(work))))
+        self.process = context.Process(target=_main, args=(pickled, slot, log, dict(os.environ), sender))
+        with _without_main_module():
+            self.process.start()
         sender.close()
 
     def stop(self) -> None:
@@ -79,7 +96,7 @@ class Job:
         return None if outcome is None else str(outcome)
 
 
-def _main(work: Callable[[], None], slot: Slot, log: Path | None, environment: dict[str, str], end: Connection) -> None:
+def _main(pickled: bytes, slot: Slot, log: Path | None, environment: dict[str, str], end: Connection) -> None:
     gc.freeze()  # a collection would copy every page of the server's imports into this process
     outcome: str | int | None = None
     try:
@@ -87,6 +104,8 @@ def _main(work: Callable[[], None], slot: Slot, log: Path | None, environment: d
         signal.signal(signal.SIGTERM, termination.on_sigterm)
         threading.Thread(target=_stop_with_parent, daemon=True).start()
         _settle(slot, log, environment)
+        work, users_objects = cloudpickle.loads(pickled)
+        restore(users_objects)
         work()
     except termination.Terminated:
         outcome = termination.TERMINATED
@@ -104,6 +123,7 @@ def _settle(slot: Slot, log: Path | None, environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment | ({"CUDA_VISIBLE_DEVICES": slot.gpu} if slot.gpu else {}))
     torch.set_num_threads(slot.threads)
+    keep_freed_memory()
     if log:
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as file:

@@ -9,14 +9,15 @@ lazy import yaml
 from captionrl.errors import UserError
 from captionrl.runtime.allocator import keep_freed_memory
 from captionrl.runtime.progress import notice
-from experiments.cli.console import is_first_rank, paths_and_keys, show, working
+from experiments.cli.console import paths_and_keys, show, working
 from experiments.training.supervision import supervised
 lazy from captionrl.images.attention_picture import draw_explanation
 lazy from captionrl.images.loading import find_images
 lazy from captionrl.runtime.progress import track
 lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
 lazy from datamodules.sources.summary import summarise
-lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study, train_study
+lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study
+lazy from experiments.ablation.running import run_study
 lazy from experiments.cli.dashboard import save_dashboard
 lazy from experiments.cli.summaries import comparison_table, score_table, training_summary
 lazy from experiments.config.keys import parse_arguments
@@ -24,7 +25,7 @@ lazy from experiments.config.plan import plan
 lazy from experiments.evaluation import split_scores
 lazy from experiments.evaluation.agreement import measure_agreement
 lazy from experiments.evaluation.inference import load_captioner
-lazy from experiments.report.command import report_runs, report_study
+lazy from experiments.report.command import report_runs
 lazy from experiments.report.exports import as_json_value, as_text
 lazy from experiments.scoring import score_files, write_per_image
 lazy from experiments.tables import table
@@ -54,12 +55,6 @@ def train(
     """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
     with working():
         outcomes = runner.train(recipe, parse_arguments(keys or ()))
-    for each in outcomes:
-        if kept_start(each.result) and is_first_rank():
-            notice(
-                f"{each.stage.name} kept its starting model, which training did not beat in validation. "
-                "Try a lower optimiser.lr, or more images."
-            )
     stages = [
         {
             "name": each.stage.name,
@@ -89,14 +84,11 @@ def ablate(
     if plan_only:
         return show(plan_as_json(design) if as_json else describe_plan(design, slots))
     with working():
-        notice(describe_plan(design, slots))
-        if not (record := train_study(design, slots)):
-            return
-        results = report_study(design, record)
-    show(as_json_value(results) if as_json else as_text(results))
-    notice(f"\nThe report is in {design.folder / 'report.html'}, with the table as Markdown, LaTeX and CSV beside it.")
-    if failed := [row.name for row in record.rows if any(run.failure for run in row.runs)]:
-        raise UserError(f"These rows failed: {', '.join(failed)}. The same command tries them again.")
+        finished = run_study(design, slots)
+    if finished:
+        show(as_json_value(finished.results) if as_json else as_text(finished.results))
+        notice(f"\nThe report is in {design.folder / 'report.html'}, with Markdown, LaTeX and CSV tables beside it.")
+        finished.require_no_failure()
 
 
 @app.command()
@@ -157,7 +149,6 @@ def caption(
 ) -> None:
     """Caption images. One that cannot be read is named, and the others are still printed."""
     with working():
-        keep_freed_memory()
         paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
         captions = load_captioner(run, overrides).candidates_each(images)
@@ -228,5 +219,6 @@ def dashboard(
 
 
 def main() -> None:
+    keep_freed_memory()
     with supervised():
         app()

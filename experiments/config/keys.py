@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -12,10 +13,13 @@ from typing import Any, get_args, get_origin
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+lazy import numpy as np
 lazy from pytorch_lightning import Trainer  # `captionrl caption` has no use for Lightning
 
 from captionrl.errors import UserError
+lazy from captionrl.runtime.plugins.parts import register
 
+OPTIONS = "options"
 # The stage runner sets these itself, and most could not be written as a value.
 RESERVED_TRAINER_KEYS = {"callbacks", "default_root_dir", "plugins", "use_distributed_sampler", "barebones"}
 # What people type for a key whose spelling would suggest another.
@@ -26,6 +30,7 @@ USUAL_NAMES = {
     "device": "trainer.accelerator",
     "gpus": "trainer.devices",
     "beam": "beam_size",
+    "trainer.callbacks": "callbacks.NAME.use",
 }
 
 
@@ -48,6 +53,24 @@ def parse_arguments(arguments: Iterable[str]) -> dict[str, Any]:
     return pairs
 
 
+def python_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys from Python as plain values under dotted names. A function or any other object is replaced by a name."""
+    return {key: plain_value(key, value) for key, value in flatten(keys)}
+
+
+def plain_value(key: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list | tuple | range):
+        items = [plain_value(key, item) for item in value]
+        return ",".join(items) if key.rpartition(".")[2] in ("metrics", "ensemble") else items
+    if isinstance(value, Mapping):
+        return {name: plain_value(name, item) for name, item in value.items()}
+    return value if isinstance(value, str | int | float | None) else register(value)
+
+
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys and their values. An empty section stays, since it switches a part on."""
     for key, value in tree.items():
@@ -59,23 +82,50 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def type_of(schema: Any, key: str) -> Any:
     """The type of a dotted key, or None if the schema has no such key."""
-    path = key.split(".")
+    path = stored_key(schema, key).split(".")
     if path[0] == "trainer" and len(path) > 1 and path[1] not in trainer_keys():
         return None
     for name in path:
-        if is_dataclass(schema):
-            schema = {field.name: field.type for field in fields(schema)}.get(name)
-        elif schema is not Any:
-            schema = get_args(schema)[1] if get_origin(schema) is dict else None
-        if isinstance(schema, UnionType):
-            (schema,) = set(get_args(schema)) - {NoneType}
+        schema = _inner_type(schema, name)
     return schema
+
+
+def _inner_type(schema: Any, name: str) -> Any:
+    if is_dataclass(schema):
+        schema = {field.name: field.type for field in fields(schema)}.get(name)
+    elif schema is not Any:
+        schema = get_args(schema)[1] if get_origin(schema) is dict else None
+    if isinstance(schema, UnionType):
+        (schema,) = set(get_args(schema)) - {NoneType}
+    return schema
+
+
+def stored_key(schema: Any, key: str) -> str:
+    """Where the settings keep a key. A plug-in's own keys, which no schema knows, go into its options.
+
+    `rewards.short.limit` is kept as `rewards.short.options.limit`, and `objective.clip` as `objective_options.clip`.
+    """
+    path = key.split(".")
+    for depth, name in enumerate(path):
+        before, after = path[:depth], path[depth + 1 :]
+        if after and _has_field(schema, f"{name}_{OPTIONS}"):
+            return ".".join([*before, name] if after == ["use"] else [*before, f"{name}_{OPTIONS}", *after])
+        if _has_field(schema, OPTIONS) and not _has_field(schema, name):
+            return ".".join([*before, OPTIONS, name, *after])
+        schema = _inner_type(schema, name)
+    return key
+
+
+def _has_field(schema: Any, name: str) -> bool:
+    return is_dataclass(schema) and any(field.name == name for field in fields(schema))
 
 
 def keys_of(schema: Any, asked: str) -> Iterator[str]:
     """A schema's keys. Where any name goes, as for a reward, it is the name that was `asked` for."""
     for field in fields(schema):
         kind = type_of(schema, field.name)
+        if field.name.endswith(OPTIONS):
+            continue
         if field.name == "trainer":
             yield from (f"trainer.{key}" for key in trainer_keys())
         elif get_origin(kind) is dict:
@@ -89,7 +139,7 @@ def keys_of(schema: Any, asked: str) -> Iterator[str]:
 
 def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
     keys = list(known)
-    if USUAL_NAMES.get(key) in keys:
+    if USUAL_NAMES.get(key) in keys or key == "trainer.callbacks":
         return UserError(f"Unknown key '{key}'{where}. Did you mean '{USUAL_NAMES[key]}'?")
     if key.partition(".")[0] == "decoder" and "start_from" in keys and "decoder.use" not in keys:
         return UserError(f"'{key}'{where} belongs to the XE stage. Set it in the recipe that start_from names.")
@@ -104,23 +154,27 @@ def unknown_key(key: str, known: Iterable[str], where: str = "") -> UserError:
 
 def assign(config: DictConfig, key: str, value: Any, where: str = "") -> None:
     schema = OmegaConf.get_type(config)
-    kind = type_of(schema, key)
+    kind, stored = type_of(schema, key), stored_key(schema, key)
     if kind is None:
         raise unknown_key(key, keys_of(schema, key), where)
     try:
         if isinstance(value, Typed):
-            is_text = kind is str or (is_dataclass(kind) and type_of(kind, "use") and not value.startswith("{"))
+            is_text = kind is str or (_has_field(kind, "use") and not value.startswith("{"))
             value = str(value) if is_text and value != "null" else OmegaConf.from_dotlist([f"v={value}"]).v
         if is_dataclass(kind) and re.fullmatch(r"[-+.\de]+|true|false", str(value).lower()):
-            example = f"{key}.weight={value}" if type_of(kind, "weight") else f"{key}.{next(keys_of(kind, ''))}=..."
+            example = f"{key}.weight={value}" if _has_field(kind, "weight") else f"{key}.{next(keys_of(kind, ''))}=..."
             raise UserError(
                 f"{key}{where} is a section. Set one of its keys, as in {example}, or null to switch it off."
             )
         if isinstance(value, str):
             value = value.replace("${", r"\${")  # a path or a name, never an interpolation
-            if is_dataclass(kind) and type_of(kind, "use"):  # decoder=haf
-                key = f"{key}.use"
-        for name in reversed(key.split(".")):
+            if _has_field(kind, "use"):  # decoder=haf
+                stored = f"{stored}.use"
+        if isinstance(value, Mapping) and value and is_dataclass(kind):  # some of its keys may be options
+            for inner_key, inner_value in flatten(value, f"{key}."):
+                assign(config, inner_key, inner_value, where)
+            return
+        for name in reversed(stored.split(".")):
             value = {name: value}
         config.merge_with(value)
     except (OmegaConfBaseException, yaml.YAMLError) as error:

@@ -10,16 +10,15 @@ from omegaconf import DictConfig, OmegaConf
 from captionrl.checkpoint import checkpoint_path
 from captionrl.encoders import PATCHES
 from captionrl.errors import UserError, unknown
-from captionrl.networks.decoders import find_decoder
-from captionrl.runtime.plugins.parts import source_file
+from captionrl.runtime.plugins.parts import is_users
 from datamodules.prepared import DataSettings
 from datamodules.sources.scenes import SCENES
 from experiments.config.keys import assign, keys_of, type_of, unknown_key
+from experiments.config.plug_ins import check_plug_ins
 from experiments.config.recipe import NAMES, SUFFIXES, Recipe
 from experiments.config.schema import PARTS, SIZES, RlConfig, StageConfig, XeConfig
 from experiments.config.study_keys import StudyKeys, switches_on
-from lightning_modules.rl.baselines import find_baseline
-from rewards.registry import find_reward
+from rewards.registry import REWARDS
 
 POLICY = "start_from"  # an RL stage's other inputs are its rewards' networks, as "rewards.NAME"
 SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
@@ -71,6 +70,7 @@ class _Planner:
             raise UserError(f"{recipe.name} needs itself as an input.")
         if recipe not in self.stages:
             stage = Stage(recipe.name, self.configure(recipe))
+            check_plug_ins(stage.config)
             for role, reference in _inputs(stage.config).items():
                 if reference in NAMES or reference.lower().endswith(SUFFIXES):
                     stage.inputs[role] = self.add(Recipe.find(reference), (*waiting, recipe))
@@ -87,14 +87,18 @@ class _Planner:
         config, first = stage.config, stage.lineage()[0].config
         if not isinstance(config, XeConfig) or not config.start_from:
             return
-        earlier = asdict(first.decoder) if isinstance(first, XeConfig) and not first.start_from else {}
+        earlier = (
+            asdict(first.decoder) | first.decoder.options
+            if isinstance(first, XeConfig) and not first.start_from
+            else {}
+        )
         keys = [*recipe.written(config.size), *self.overrides, *(self.study.last if recipe == self.target else ())]
         for key in keys:
             section, _, name = key.removeprefix(f"{recipe.name}.").partition(".")
             if section != "decoder":
                 continue
-            value = getattr(config.decoder, name or "use")
-            names_a_checkpoints_class = not earlier and source_file(str(value))
+            value = (asdict(config.decoder) | config.decoder.options).get(name or "use")
+            names_a_checkpoints_class = not earlier and is_users(str(value))
             if value != earlier.get(name or "use") and not names_a_checkpoints_class:
                 raise UserError(f"{recipe.name} goes on with the decoder of {config.start_from}. Leave out {key}.")
 
@@ -169,13 +173,11 @@ def size_of(given: Mapping[str, Any]) -> str:
 
 def _inputs(config: StageConfig) -> dict[str, str]:
     if isinstance(config, XeConfig):
-        find_decoder(config.decoder.use)
         return {POLICY: config.start_from} if config.start_from else {}
     if not isinstance(config, RlConfig):
         return {}
-    find_baseline(config.baseline)
     inputs = {POLICY: config.start_from}
     for name, use, settings in config.reward_terms():
-        if recipe := find_reward(use).recipe:
+        if use in REWARDS and (recipe := REWARDS[use].recipe):
             inputs[f"rewards.{name}"] = settings.network or recipe
     return inputs

@@ -9,10 +9,12 @@ from captionrl.networks.decoders import DecoderSettings
 from captionrl.networks.reader import ReaderSettings
 from captionrl.runtime.settings import require_range
 from datamodules.prepared import DataSettings
-from lightning_modules.base import OptimiserSettings
+from lightning_modules.base import ModuleSettings
+from lightning_modules.captioning import CaptioningSettings
+from lightning_modules.embedding import EmbeddingSettings
 from lightning_modules.rl.settings import RlSettings
 from lightning_modules.xe import XeSettings
-from rewards.registry import VISION_LANGUAGE, RewardSettings
+from rewards.registry import VISION_LANGUAGE
 
 PARTS = ("ren", "sentence_policy")  # of an RL stage, which are off until a key of theirs is set
 SIZES = ("paper", "small", "tiny")
@@ -20,28 +22,35 @@ EMBEDDING_NETWORKS = ("embedding", "sn")
 
 
 @dataclass
-class StageConfig(DataSettings):
+class PartSettings:
+    """A Lightning callback or logger."""
+
+    use: str | None = None  # the name of one of Lightning's classes, or file.py:Class; by default the entry's own name
+    options: dict[str, Any] = field(default_factory=dict)  # its other keys, which the class is made with
+
+
+@dataclass
+class StageConfig(DataSettings, ModuleSettings):
     size: str = "paper"
-    seed: int = 0
     runs_dir: str = "runs"
     batch_size: int = 64  # images in a step, over all ranks
     min_epoch_batches: int = 20  # an epoch passes over a small data set until it has this many
     workers: int = 0  # loader processes for each rank
     save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
-    weight_averaging: float = 0.0  # the decay of a moving average of the weights, which the stage keeps
-    optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
     trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
+    callbacks: dict[str, PartSettings | None] = field(default_factory=dict)
+    loggers: dict[str, PartSettings | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         DataSettings.__post_init__(self)
+        ModuleSettings.__post_init__(self)
         require_range(self, "batch_size", "min_epoch_batches", low=1)
         require_range(self, "save_minutes", low=0)
-        require_range(self, "weight_averaging", low=0, high=0.99999)
-        require_range(self, "seed", "workers", low=0, high=2**32 - 1)
+        require_range(self, "workers", low=0, high=2**32 - 1)
 
 
 @dataclass
-class CaptionerConfig(StageConfig):
+class CaptionerConfig(StageConfig, CaptioningSettings):
     beam_size: int = 1  # these four hold in validation, and for the saved model
     max_length: int | None = None
     risk_samples: int | None = None
@@ -50,6 +59,7 @@ class CaptionerConfig(StageConfig):
     def __post_init__(self) -> None:
         StageConfig.__post_init__(self)
         self.decoding(None)
+        self.monitored()
 
     def decoding(self, usual_length: int | None, beta: float = 1.0) -> DecodeSettings:
         risk = {name: value for name in ("risk_samples", "temperature") if (value := getattr(self, name)) is not None}
@@ -68,15 +78,13 @@ class XeConfig(CaptionerConfig, XeSettings):
 
 
 @dataclass
-class EmbeddingConfig(StageConfig):
+class EmbeddingConfig(StageConfig, EmbeddingSettings):
     network: str = "embedding"
     reader: ReaderSettings = field(default_factory=ReaderSettings)
-    margin: float = 0.2
-    warmup_epochs: int = 1  # SN's epochs on the mean hinge, before the hardest negative
 
     def __post_init__(self) -> None:
         StageConfig.__post_init__(self)
-        require_range(self, "margin", "warmup_epochs", low=0)
+        EmbeddingSettings.__post_init__(self)
         require_range(self, "batch_size", low=2)  # negatives come from the batch
         if self.network not in EMBEDDING_NETWORKS:
             raise unknown("network", self.network, EMBEDDING_NETWORKS)
@@ -86,7 +94,6 @@ class EmbeddingConfig(StageConfig):
 class RlConfig(CaptionerConfig, RlSettings):
     start_from: str = "pretrain-xe"  # a recipe, a finished stage's folder or a checkpoint
     start_decoder: str | None = None  # file.py:Class, where that folder or checkpoint has a decoder of your own
-    rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
 
     def __post_init__(self) -> None:
         CaptionerConfig.__post_init__(self)
@@ -98,10 +105,6 @@ class RlConfig(CaptionerConfig, RlSettings):
             raise UserError("Guidance needs the vision_language reward. Add it, or set sentence_policy.guidance=0.")
         if self.sentence_policy and min(weights, default=0) < 0:
             raise UserError("With a sentence policy, the vision_language reward's weight cannot be negative.")
-
-    def reward_terms(self) -> list[tuple[str, str, RewardSettings]]:
-        """Each reward's name, what it uses, and its settings."""
-        return [(name, settings.use or name, settings) for name, settings in self.rewards.items() if settings]
 
 
 MODULES: dict[str, type[StageConfig]] = {"xe": XeConfig, "embedding": EmbeddingConfig, "rl": RlConfig}

@@ -12,7 +12,8 @@ from captionrl.errors import UserError, unknown
 from captionrl.images.seen import SeenImages
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
-from captionrl.metrics.scores import IMAGE_METRICS, parse_metrics, text_metrics
+from captionrl.metrics.modules import CaptionScores
+from captionrl.metrics.scores import image_metrics, parse_metrics, text_metrics
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
 from captionrl.runtime.progress import notice
 from captionrl.runtime.settings import require_range
@@ -25,16 +26,15 @@ from experiments.evaluation.clip_scores import ClipScorer
 from experiments.evaluation.held_out import held_out_data
 from experiments.evaluation.inference import ModelKeys
 from experiments.training.folders import StageFolder, captions_path
-from experiments.training.launch import FULL_PRECISION, launch, make_trainer
-from lightning_modules.base import OptimiserSettings
-from lightning_modules.callbacks.seeds import StepSeeds
-from lightning_modules.captioning import CaptioningModule
+from experiments.training.launch import FULL_PRECISION, launch, make_trainer, rank_shard
+from lightning_modules.captioning import CaptioningModule, CaptioningSettings
 
 
 @dataclass
 class EvaluateKeys(ModelKeys):
     split: str = "test"
     metrics: str = ",".join(DEFAULT_METRICS)
+    metrics_options: dict[str, Any] = field(default_factory=dict)  # the keys metrics.FUNCTION.NAME
     clip_model: str | None = None  # for clipscore and refclipscore, as for those rewards
     clip_weights: str | None = None
     output: str | None = None  # the results file; by default beside the checkpoint
@@ -59,9 +59,10 @@ class EvaluateKeys(ModelKeys):
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
-    metrics = parse_metrics(keys.metrics, with_images=True)
-    module = CaptioningModule(model, OptimiserSettings(), text_metrics(metrics))
-    trainer, fabric = make_trainer(keys.trainer, [StepSeeds(keys.seed)]), launch(keys.trainer)
+    metrics = parse_metrics(keys.metrics, with_images=True, options=keys.metrics_options)
+    module = CaptioningModule(model, CaptioningSettings(seed=keys.seed))
+    module.caption_scores = CaptionScores(text_metrics(metrics))
+    trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
 
     settings = data_settings(model.config, vars(keys) | {"encoder_weights": model.encoder.weights}, run)
     data, split = PreparedData(settings, keys.split), "test" if keys.split == ALL else keys.split
@@ -78,7 +79,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     networks = model.networks.values()
     levels = [level for network in networks for level in network.levels]
     datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=split)
-    datamodule.extract(fabric, [split])
+    datamodule.extract(fabric.device, rank_shard(fabric), [split])
     for level, width in datamodule.shapes.features.items():
         if any(network.shapes.features.get(level, width) != width for network in networks):
             raise UserError(f"{run} was not trained on features of width {width}.")
@@ -86,10 +87,10 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
 
     assert module.report is not None
     _, captions, references = zip(*module.captioned.values(), strict=True)
-    if with_images := [metric for metric in metrics if metric in IMAGE_METRICS]:
+    if with_images := image_metrics(metrics):
         files = data.files and data.files.of(list(module.captioned))
-        judge = ClipScorer(with_images, fabric.device, datamodule.share, keys.clip_model, keys.clip_weights)
-        module.report.add(judge.score(captions, references, lambda: files))
+        scorer = ClipScorer(with_images, fabric.device, datamodule.share, keys.clip_model, keys.clip_weights)
+        module.report.add(scorer.score(captions, references, lambda: files))
     if fabric.is_global_zero:
         for line in [*notices, *module.report.notes]:
             notice(line)

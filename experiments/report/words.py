@@ -1,4 +1,4 @@
-"""What a model has to say about each word of its captions: where it looked, and REN's weight."""
+"""The gallery's words, each with its attention maps and REN's weight in the form that the page reads."""
 
 import base64
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from captionrl.decoding import decode
 from captionrl.encoders import READY
 from captionrl.errors import UserError
 from captionrl.features import Features
-from captionrl.networks.rows import Packed
-from captionrl.text.special import EOS
+from captionrl.policies.explanation import Explanation, explain_captions
+from captionrl.policies.tokenizer import END_NAME
 from captionrl.text.tokenizer import detokenize
 from datamodules.features.extraction import RankShard, extract
 from experiments.report.results import Run
@@ -33,25 +33,30 @@ def explain_words(run: Run, split: str, images: Sequence[int]) -> list[list[Word
     assert model.decode is not None
     features = _features(run, model, [run.data.split(split)[image] for image in images])
     tokens = decode(model.networks["decoder"], features, model.decode, model.networks.get("sentence_policy"))
-    maps = {} if model.encoder.name == READY else _attention(model, features, tokens)
-    weights = model.networks["ren"](tokens).sigmoid().tolist() if "ren" in model.networks else None
-
-    def word(caption: int, position: int, token: int) -> Word:
-        text = "·" if token == EOS else detokenize([model.vocabulary.token(token)], model.vocabulary.by_character)
-        looked = {level: _as_base64(cells[caption, position]) for level, cells in maps.items()}
-        return Word(text, weights[caption][position] if weights else None, looked)
-
+    explanations = explain_captions(model.networks, features, tokens)
     # A near tie may fall the other way on another device. Such words would not be those that were scored.
     return [
-        [word(caption, position, token) for position, token in enumerate(ids[: int(tokens[caption].count_nonzero())])]
-        if (maps or weights) and model.vocabulary.text(ids) == run.captions[images[caption]]
-        else None
-        for caption, ids in enumerate(tokens.tolist())
+        _words(explanation, model) if explanation.caption == run.captions[image] else None
+        for image, explanation in zip(images, explanations, strict=True)
+    ]
+
+
+def _words(explanation: Explanation, model: Checkpoint) -> list[Word] | None:
+    attention, weights = {} if model.encoder.name == READY else explanation.attention, explanation.word_weights
+    if not (attention or weights):
+        return None
+    return [
+        Word(
+            "·" if token == END_NAME else detokenize([token], model.vocabulary.by_character),
+            weights[position] if weights else None,
+            {level: _as_base64(maps[position].float()) for level, maps in attention.items()},
+        )
+        for position, token in enumerate(explanation.tokens)
     ]
 
 
 def _as_base64(cells: Tensor) -> str:
-    return base64.b64encode(cells.numpy().tobytes()).decode()
+    return base64.b64encode((255 * cells / cells.max()).byte().numpy().tobytes()).decode()
 
 
 def _features(run: Run, model: Checkpoint, images: list[int]) -> Features:
@@ -61,11 +66,3 @@ def _features(run: Run, model: Checkpoint, images: list[int]) -> Features:
         raise UserError(reason)
     digests = {image: data.digests[image] for image in images}
     return {level: data.store.reader(level, digests).read(images) for level in levels}
-
-
-def _attention(model: Checkpoint, features: Features, tokens: Tensor) -> dict[str, Tensor]:
-    """(B, T, K) bytes for each level."""
-    packed = Packed(tokens)
-    steps = [step.attention or {} for step in model.networks["decoder"].follow(features, tokens[:, None], packed)]
-    weights = {level: torch.cat([step[level] for step in steps]).float() for level in steps[0]}
-    return {level: packed.unpack(255 * each / each.amax(1, keepdim=True)).byte() for level, each in weights.items()}

@@ -1,7 +1,8 @@
 """From a stage's settings to its Lightning module and its data."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ from lightning_fabric import Fabric
 
 from captionrl.checkpoint import AUXILIARY_NETWORKS, Checkpoint
 from captionrl.decoding import DecodeSettings
+from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.errors import UserError
 from captionrl.networks.base import Network
-from captionrl.networks.decoders import DECODERS, find_decoder
+from captionrl.networks.decoders import DECODERS, find_decoder, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import calibrate
 from datamodules.annotations.entries import count, first_few
@@ -22,14 +24,16 @@ from datamodules.records import SPLITS
 from experiments.config.plan import POLICY, Stage
 from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
 from experiments.evaluation.held_out import seen_by
+from experiments.training.launch import rank_shard
 from lightning_modules.base import StageModule
 from lightning_modules.embedding import EmbeddingModule
 from lightning_modules.rl.module import RlModule
 from lightning_modules.xe import XeModule
-from rewards.mix import RewardMix, Term
-from rewards.registry import find_reward
+from rewards.mix import RewardMix
+from rewards.registry import make_rewards
 
 CALIBRATION_IMAGES = 128
+LENGTH_IMAGES = 2000  # whose captions set the length limit of a policy with its own tokenizer
 
 
 def levels_needed(stage: Stage) -> list[str]:
@@ -61,8 +65,9 @@ class Builder:
             return self._xe(config)
         assert isinstance(config, EmbeddingConfig)
         datamodule = self.datamodule(levels_needed(self.stage))
-        model = self._model({config.network: _new(AUXILIARY_NETWORKS[config.network], config.reader, datamodule)})
-        return EmbeddingModule(model, config.optimiser, config.margin, config.warmup_epochs), datamodule
+        network = AUXILIARY_NETWORKS[config.network](config.reader, datamodule.shapes)
+        model = self._model({config.network: _calibrated(network, datamodule)})
+        return EmbeddingModule(model, config), datamodule
 
     def _xe(self, config: XeConfig) -> tuple[XeModule, CaptionDataModule]:
         if config.start_from:
@@ -70,10 +75,11 @@ class Builder:
             datamodule = self.datamodule(decoder.levels)
         else:
             datamodule = self.datamodule(levels_needed(self.stage))
-            decoder = _new(find_decoder(config.decoder.use), config.decoder, datamodule)
-            decoder.head.start_at(self.data.corpus.word_counts(datamodule.splits["train"]))
-        decode = config.decoding(self.data.corpus.max_length)
-        return XeModule(self._model({"decoder": decoder}, decode), config.optimiser, config), datamodule
+            decoder = _calibrated(make_decoder(config.decoder.use, config.decoder, datamodule.shapes), datamodule)
+            decoder.start_at_frequencies(self.data.corpus.word_counts(datamodule.splits["train"]))
+        texts = [text for image in _spread(datamodule, LENGTH_IMAGES) for text in self.data.images[image].captions]
+        length = min(LENGTH_LIMIT, decoder.tokenizer.usual_length(texts, self.data.corpus.max_length))
+        return XeModule(self._model({"decoder": decoder}, config.decoding(length)), config), datamodule
 
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
         start = self.input(POLICY)
@@ -82,27 +88,30 @@ class Builder:
         datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
 
         networks = {"decoder": decoder}
-        for name, judge in (("sentence_policy", config.sentence_policy), ("ren", config.ren)):
-            if judge:  # one that the earlier stage trained goes on learning
-                reader, earlier = judge.reader(decoder.settings.width), start.networks.get(name)
-                kept = earlier is not None and earlier.settings == reader
-                networks[name] = earlier if kept else _new(AUXILIARY_NETWORKS[name], reader, datamodule)
-                if name == "sentence_policy" and not kept:
-                    networks[name].start_neutral()
+        shapes = replace(datamodule.shapes, vocabulary=decoder.tokenizer.reader_size)  # they read the policy's tokens
+        for name, settings in (("sentence_policy", config.sentence_policy), ("ren", config.ren)):
+            if not settings:
+                continue
+            reader, earlier = settings.reader(decoder.settings.width), start.networks.get(name)
+            if earlier is not None and earlier.settings == reader:  # the earlier stage's network goes on learning
+                networks[name] = earlier
+                continue
+            networks[name] = _calibrated(AUXILIARY_NETWORKS[name](reader, shapes), datamodule)
+            if name == "sentence_policy":
+                networks[name].start_neutral()
         assert start.decode is not None
         beta = config.sentence_policy.beta if config.sentence_policy else 1.0
         decode = config.decoding(start.decode.max_length, beta)
-        return RlModule(self._model(networks, decode), config.optimiser, config, rewards, datamodule), datamodule
+        module = RlModule(self._model(networks, decode), config)
+        module.use_data(datamodule, rewards)
+        return module, datamodule
 
     def rewards(self) -> RewardMix:
-        config = self.stage.config
-        assert isinstance(config, RlConfig)
-        terms = {}
-        for name, use, settings in config.reward_terms():
-            found, role = find_reward(use), f"rewards.{name}"
-            network = self.input(role).require(found.network, self.inputs[role]) if found.network else None
-            terms[name] = Term(found.build(settings, self.data.corpus, network), settings.weight)
-        return RewardMix(terms)
+        def load_network(reward: str, network: str) -> Any:
+            return self.input(f"rewards.{reward}").require(network, self.inputs[f"rewards.{reward}"])
+
+        assert isinstance(self.stage.config, RlConfig)
+        return make_rewards(self.stage.config.reward_terms(), self.data.corpus, load_network)
 
     def datamodule(self, levels: Sequence[str]) -> CaptionDataModule:
         config = self.stage.config
@@ -114,12 +123,13 @@ class Builder:
             config.workers,
             min_epoch_batches=config.min_epoch_batches,
         )
-        datamodule.extract(self.fabric, SPLITS, self.also_extract)
+        datamodule.extract(self.fabric.device, rank_shard(self.fabric), SPLITS, self.also_extract)
         torch.manual_seed(config.seed)  # networks are made next
         return datamodule
 
     def _model(self, networks: dict[str, Any], decode: DecodeSettings | None = None) -> Checkpoint:
         config = asdict(self.stage.config) | {"data": self.data.source}
+        config["inputs"] = {role: str(path.absolute()) for role, path in self.inputs.items()}
         if self.stage.config.features:
             config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
         if not Path(self.stage.config.cache_dir).expanduser().is_absolute():
@@ -165,8 +175,13 @@ def own_decoder(stage: Stage) -> str | None:
     return None
 
 
-def _new(kind: type[Network], settings: Any, datamodule: CaptionDataModule) -> Any:
-    network, images = kind(settings, datamodule.shapes), datamodule.splits["train"]
-    spread = images[:: -(-len(images) // CALIBRATION_IMAGES)]
-    calibrate(network, {level: datamodule.reader.levels[level].read(spread) for level in network.levels})
+def _calibrated(network: Network, datamodule: CaptionDataModule) -> Any:
+    images = _spread(datamodule, CALIBRATION_IMAGES)
+    calibrate(network, {level: datamodule.reader.levels[level].read(images) for level in network.levels})
     return network
+
+
+def _spread(datamodule: CaptionDataModule, at_most: int) -> Sequence[int]:
+    """Training images at even intervals."""
+    images = datamodule.splits["train"]
+    return images[:: math.ceil(len(images) / at_most)]

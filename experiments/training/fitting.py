@@ -13,15 +13,13 @@ from captionrl.runtime.ranks import gather_objects
 from experiments.config.plan import POLICY
 from experiments.training.builder import Builder
 from experiments.training.folders import StageFolder
-from experiments.training.launch import make_trainer
+from experiments.training.launch import lightning_parts, make_trainer
 from experiments.training.provenance import describe_start
-from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.best import BestModel
 from lightning_modules.callbacks.collapse import CollapseWarning
 from lightning_modules.callbacks.curves import Curves
 from lightning_modules.callbacks.progress import StageProgress
 from lightning_modules.callbacks.resume import ResumeCheckpoint
-from lightning_modules.callbacks.seeds import StepSeeds
 from lightning_modules.callbacks.wandb_run import WandbRun, wandb_mode
 
 
@@ -35,12 +33,12 @@ def fit(
     pictured = [] if data.spec.name == READY else data.split("val")
     wandb_run = WandbRun(folder.path, {data.images[i].id: data.images[i].path for i in pictured})
     curves, best = Curves(folder.curves, name, [wandb_run, CollapseWarning(name, module)]), BestModel(folder.model)
-    callbacks = [ResumeCheckpoint(folder.resume, config.save_minutes), StepSeeds(config.seed), best, curves, wandb_run]
-    if config.weight_averaging:
-        callbacks.append(WeightAveraging(config.weight_averaging))
+    callbacks = [ResumeCheckpoint(folder.resume, config.save_minutes), best, curves, wandb_run]
+    callbacks += lightning_parts("callback", config.callbacks)
     if config.trainer.get("enable_progress_bar", True):
         callbacks.append(StageProgress(name))
-    trainer = make_trainer(config.trainer | dict(hardware), callbacks, default_root_dir=folder.path)
+    loggers = lightning_parts("logger", config.loggers, folder.path)
+    trainer = make_trainer(config.trainer | dict(hardware), callbacks, loggers, default_root_dir=folder.path)
 
     resume = fabric.broadcast(folder.resume if folder.resume.exists() else None)
     with termination.deferred():

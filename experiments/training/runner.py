@@ -18,11 +18,11 @@ from experiments.config.plan import Stage, plan
 from experiments.config.schema import RlConfig
 from experiments.training.builder import Builder, levels_needed
 from experiments.training.fitting import fit
-from experiments.training.folders import StageFolder, stage_lock
-from experiments.training.launch import hardware, launch, make_trainer
+from experiments.training.folders import StageFolder, kept_start, stage_lock
+from experiments.training.launch import hardware, launch, lightning_parts, make_trainer, rank_shard
 from experiments.training.stage_files import StageFiles, contents_read
 from experiments.training.stage_keys import stage_key
-from rewards.registry import find_reward
+from rewards.registry import check_reward
 
 
 @dataclass
@@ -78,19 +78,20 @@ class Runner:
         self.stages = stages
         self.hardware = hardware(*(stage.config.trainer for stage in stages))
         for stage in stages:
-            make_trainer(stage.config.trainer | self.hardware)  # a bad setting of the last stage shows now
+            # Made and dropped, so that a bad setting of the last stage shows before the first one trains.
+            make_trainer(stage.config.trainer | self.hardware, lightning_parts("callback", stage.config.callbacks))
         self.fabric = launch(self.hardware)
         self.levels = [level for stage in stages for level in levels_needed(stage)]
         self.outcomes: dict[Stage, Outcome] = {}
         self._keys_at_seed_0: dict[Stage, str] = {}
         self.data = DataSets(self.say).of
 
-    def run(self) -> list[Outcome]:
+    def run(self, leave_last: bool = False) -> list[Outcome]:
         for stage in self.stages:
             self.check(stage)
         if self.stages[-1].config.size == "paper" and self.fabric.device.type == "cpu":
             self.say("size=paper is meant for a GPU, and this run is on a CPU. size=small suits one.")
-        return [self.run_stage(stage) for stage in self.stages]
+        return [self.run_stage(stage) for stage in (self.stages[:-1] if leave_last else self.stages)]
 
     def check(self, stage: Stage) -> None:
         """A model or a reward that does not fit the data shows before any stage trains."""
@@ -99,7 +100,7 @@ class Runner:
             Builder(stage, self.data(stage), named, self.fabric).input(role)
         if isinstance(stage.config, RlConfig):
             for _, use, _ in stage.config.reward_terms():
-                find_reward(use).check(self.data(stage).files)
+                check_reward(use, self.data(stage).files)
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""
@@ -116,6 +117,11 @@ class Runner:
         if reused:
             self.say(f"{stage.name}: reusing {folder.path}")
             folder.drop_resume()
+        if kept_start(result):
+            self.say(
+                f"{stage.name} kept its starting model, which training did not beat in validation. "
+                "Try a lower optimiser.lr, or more images."
+            )
         self.outcomes[stage] = Outcome(stage, key, self._method(stage, folder), folder, reused, result)
         return self.outcomes[stage]
 
@@ -187,7 +193,7 @@ class Runner:
     def prepare(self) -> PreparedData:
         """Download, check, tokenise and extract all that the stages will need."""
         data = self.data(self.stages[-1])
-        CaptionDataModule(data, self.levels).extract(self.fabric, SPLITS)
+        CaptionDataModule(data, self.levels).extract(self.fabric.device, rank_shard(self.fabric), SPLITS)
         return data
 
     def say(self, line: str) -> None:

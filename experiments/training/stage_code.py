@@ -8,10 +8,12 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.encoders import Encoder
 from captionrl.metrics import score_captions
 from captionrl.metrics.corpus import Corpus as ScoredCorpus
-from captionrl.networks.decoders import find_decoder
+from captionrl.metrics.modules import ImageValues
+from captionrl.metrics.user_metrics import UserMetric
+from captionrl.networks.decoders import make_decoder
 from captionrl.runtime.files import atomic_write
 from captionrl.runtime.plugins.code_digest import Code, SourceTree
-from captionrl.runtime.plugins.parts import blamed, find_part
+from captionrl.runtime.plugins.parts import blamed, find_part, make_part
 from captionrl.runtime.progress import track
 from captionrl.text.vocabulary import Vocabulary
 from datamodules.corpus import Corpus
@@ -22,34 +24,40 @@ from datamodules.loading import outlast_sigterm, worker_start_method
 from datamodules.records import ImageFiles
 from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
 from experiments.training.builder import Builder
+from lightning_modules.base import StageModule
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.best import BestModel, examples_of
-from lightning_modules.callbacks.seeds import StepSeeds
 from lightning_modules.captioning import CaptioningModule
 from lightning_modules.embedding import EmbeddingModule
 from lightning_modules.rl.module import RlModule
-from lightning_modules.rl.ren import RenTrainer
+from lightning_modules.rl.ren import RenCredit
 from lightning_modules.rl.sample_curves import SampleCurves
+from lightning_modules.rl.sentence_policy import SentencePolicyCredit
 from lightning_modules.xe import XeModule
+from rewards.credit.regularisers import Regularisers
+from rewards.mix import Rewards
 
 # All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
-ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, StepSeeds, BestModel)
-_CAPTIONING = (CaptioningModule, find_decoder, ScoredCorpus)
+ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, BestModel)
+_CAPTIONING = (CaptioningModule, make_decoder, ScoredCorpus)
 # These count for the stages with this class of settings, or with this setting switched on, and for no others.
 ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
-    RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, *_CAPTIONING),
+    RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, Rewards, *_CAPTIONING),
     EmbeddingConfig: (EmbeddingConfig, EmbeddingModule),
     "weight_averaging": (WeightAveraging,),
-    "sentence_policy": (RlModule.sentence_policy_step,),
-    "ren": (RenTrainer, RlModule.gain),
+    "sentence_policy": (SentencePolicyCredit,),
+    "ren": (RenCredit,),
+    "entropy": (Regularisers,),
+    "kl": (Regularisers,),
 }
 NEVER = (
-    *(SampleCurves, examples_of, track),  # logging
+    *(SampleCurves, RlModule._curves, examples_of, track),  # logging
     *(score_captions, ScoredCorpus.bleu_counts, ScoredCorpus.rouge),  # of the validation scores, CIDEr picks the model
     *(Checkpoint, Corpus.load, FeatureStore, atomic_write, extract, Encoder),  # storage, and what fills the store
     *(Builder.input, Builder._model),  # they load, check and label checkpoints
-    *(blamed, find_part, outlast_sigterm, worker_start_method),
+    *(StageModule.load_from_checkpoint, UserMetric, ImageValues),
+    *(blamed, find_part, make_part, outlast_sigterm, worker_start_method),
 )
 
 

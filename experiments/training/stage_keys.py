@@ -18,7 +18,8 @@ from captionrl.runtime.plugins.syntax import mentions_in
 from datamodules.prepared import DataSettings
 from experiments.config.keys import flatten
 from experiments.config.plan import POLICY, Stage
-from experiments.config.schema import EmbeddingConfig, RlConfig, StageConfig, XeConfig
+from experiments.config.plug_ins import named_parts
+from experiments.config.schema import CaptionerConfig, EmbeddingConfig, RlConfig, StageConfig, XeConfig
 from experiments.training.builder import own_decoder
 from experiments.training.launch import TRAINER_DEFAULTS
 from experiments.training.stage_code import code_used_by, stage_code
@@ -31,6 +32,7 @@ NO_EFFECT = {
     "workers",
     "save_minutes",
     "start_from",
+    "loggers",
     *(field.name for field in fields(DataSettings)),
 }
 NO_EFFECT_IN_TRAINER = {
@@ -52,9 +54,12 @@ def stage_key(stage: Stage, data_fingerprint: str, input_keys: Mapping[str, str]
 def users_parts(stage: Stage) -> list[str]:
     """The `file.py:name` of each part of the user's own that runs in this stage."""
     config = stage.config
-    uses = [own_decoder(stage)]
+    uses = [own_decoder(stage), *(use for _, use, _ in named_parts(config.callbacks))]
+    if isinstance(config, CaptionerConfig):
+        uses += config.all_metrics()
     if isinstance(config, RlConfig):
-        uses += [config.baseline, *(use for _, use, _ in sorted(config.reward_terms(), key=lambda term: term[0]))]
+        uses += [config.baseline, config.credit, config.objective]
+        uses += [use for _, use, _ in sorted(config.reward_terms(), key=lambda term: term[0])]
     return [use for use in uses if use and source_file(use)]
 
 
@@ -63,11 +68,16 @@ def _without_paths(config: StageConfig) -> StageConfig:
     config = copy.copy(config)
     trainer = TRAINER_DEFAULTS | config.trainer
     config.trainer = {name: value for name, value in trainer.items() if name not in NO_EFFECT_IN_TRAINER}
+    callbacks = named_parts(config.callbacks)
+    config.callbacks = {name: replace(settings, use=source_digest(use)) for name, use, settings in callbacks}
+    if isinstance(config, CaptionerConfig):
+        config.metrics, config.monitor = ",".join(map(source_digest, config.all_metrics())), config.monitored()
     if isinstance(config, XeConfig):
         config.decoder = replace(config.decoder, use=source_digest(config.decoder.use))
     if isinstance(config, RlConfig):
         config.start_decoder = config.start_decoder and source_digest(config.start_decoder)
-        config.baseline = source_digest(config.baseline)
+        parts = config.baseline, config.credit, config.objective
+        config.baseline, config.credit, config.objective = map(source_digest, parts)
         terms, config.rewards = config.reward_terms(), {}
         for name, use, settings in terms:
             config.rewards[name] = reward = copy.copy(settings)
@@ -83,7 +93,7 @@ def _clip_weights(reward: RewardSettings) -> str | None:
 def _counted(value: Any, mentions: frozenset[str]) -> Any:
     """Settings as plain values. One that is at its default counts only if the stage's code mentions its name."""
     if isinstance(value, dict):
-        return {name: _counted(entry, mentions) for name, entry in value.items() if entry is not None}
+        return {name: _counted(entry, mentions) for name, entry in value.items()}
     if not is_dataclass(value):
         return value
     counted = {}
@@ -114,7 +124,7 @@ def _classes(config: StageConfig) -> Iterator[type]:
 def _names(stage: Stage) -> frozenset[str]:
     """The words that may pick an entry of a registry: the settings' texts, and the settings that are switched on."""
     config = stage.config
-    settings = {name: value for name, value in asdict(config).items() if name not in {*NO_EFFECT, "trainer"}}
+    settings = {name: value for name, value in asdict(config).items() if name not in {*NO_EFFECT, "trainer", "metrics"}}
     names = {name for name, value in settings.items() if value}
     if isinstance(config, XeConfig) and config.start_from:
         del settings["decoder"]  # it goes on with the earlier stage's

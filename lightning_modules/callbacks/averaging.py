@@ -8,42 +8,49 @@ from torch import Tensor
 
 
 class WeightAveraging(pl.Callback):
-    """List it after the callbacks that save a validated model. Lightning's own would copy the rewards and the data."""
+    """The module holds the average from a validation's start to the next training batch, and after training.
+
+    So a checkpoint of a validated model has the weights that were scored, whichever callback saves it. Lightning's own
+    WeightAveraging would copy the whole module, with its rewards and its data.
+    """
 
     def __init__(self, decay: float) -> None:
         self.decay, self.steps = decay, 0
-        self.average: list[Tensor] = []
+        self.spare: list[Tensor] = []  # the average, or the trained weights while the module holds the average
+        self.module_holds_average = False
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.weights = [parameter.detach() for parameter in module.parameters()]
-        self.average = [tensor.to(module.device, copy=True) for tensor in self.average or self.weights]
+        self.spare = [tensor.to(module.device, copy=True) for tensor in self.spare or self.weights]
+        if trainer.ckpt_path is None:  # a new Trainer counts its steps from 0 again
+            self.steps = trainer.global_step
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
+        self._hold_average(module, False)
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if trainer.global_step > self.steps:  # not while gradients accumulate
             self.steps = trainer.global_step
             share = (1 - self.decay) / (1 - self.decay**self.steps)  # so the initial weights have no part in it
-            torch._foreach_lerp_(self.average, self.weights, share)
+            torch._foreach_lerp_(self.spare, self.weights, share)
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._swap(module)
-
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._swap(module)
+        self._hold_average(module, True)
 
     def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        torch._foreach_copy_(self.weights, self.average)
+        self._hold_average(module, True)
 
     @torch.no_grad()
-    def _swap(self, module: pl.LightningModule) -> None:
-        if not self.average:  # the starting model is validated before any training
-            return
-        for weight, average in zip(module.parameters(), self.average, strict=True):
-            held = weight.clone()
-            weight.copy_(average)
-            average.copy_(held)
+    def _hold_average(self, module: pl.LightningModule, wanted: bool) -> None:
+        if self.spare and self.module_holds_average != wanted:  # a starting model is validated before any training
+            self.module_holds_average = wanted
+            for weight, spare in zip(module.parameters(), self.spare, strict=True):
+                held = weight.clone()
+                weight.copy_(spare)
+                spare.copy_(held)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"average": self.average, "steps": self.steps}
+        return {"spare": self.spare, "steps": self.steps, "module_holds_average": self.module_holds_average}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.average, self.steps = state_dict["average"], state_dict["steps"]
+        vars(self).update(state_dict)

@@ -96,8 +96,6 @@ class Curves(pl.Callback):
         self.rows.append({"step": trainer.global_step, "epoch": trainer.current_epoch, **values})
         with self.path.open("a") as file:
             file.write(json.dumps(self.rows[-1]) + "\n")
-        for logger in trainer.loggers:
-            logger.log_metrics(values, trainer.global_step)
         self._tell_listeners()
 
     def _tell_listeners(self) -> None:

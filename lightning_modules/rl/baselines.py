@@ -1,27 +1,29 @@
-"""Baselines: functions from (B, S) rewards to (B, S) advantages."""
+"""The baseline seam: from (B, S) rewards to (B, S) advantages."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 from torch import Tensor
 
-from captionrl.runtime.plugins.parts import find_part
+from captionrl.errors import UserError
+from captionrl.runtime.plugins.parts import blamed, is_users, make_part, part_name
+from lightning_modules.rl.rivals import BatchRivals
+from rewards.credit.base import Rivals
+from rewards.mix import Rewards
 
 
-class Rivals(Protocol):
-    """The (B, 1) rewards of other captions for the same images. Each is decoded only when it is asked for."""
-
-    def greedy(self) -> Tensor:
-        """The current model's greedy caption."""
-
-    def test_time(self) -> Tensor:
-        """The current model's caption at test settings: with its beam and its lookahead."""
-
-    def frozen(self) -> Tensor:
-        """The greedy caption of the model that the stage started from."""
+def greedy(rewards: Tensor, rivals: Rivals) -> Tensor:
+    """SCST's."""
+    return rewards - rivals.greedy()
 
 
-Baseline = Callable[[Tensor, Rivals], Tensor]
+def at_test_time(rewards: Tensor, rivals: Rivals) -> Tensor:
+    return rewards - rivals.test_time()
+
+
+def frozen(rewards: Tensor, rivals: Rivals) -> Tensor:
+    return rewards - rivals.frozen()
 
 
 def leave_one_out(rewards: Tensor, _: Rivals) -> Tensor:
@@ -36,22 +38,35 @@ def group_normalised(rewards: Tensor, _: Rivals) -> Tensor:
     return centred / (centred.std(1, keepdim=True) + 1e-4)
 
 
+def no_baseline(rewards: Tensor, _: Rivals) -> Tensor:
+    return rewards
+
+
 def _centred(rewards: Tensor) -> Tensor:
     differences = rewards - rewards[:, :1]  # equal rewards give exactly 0, which a rounded mean would not
     return differences - differences.mean(1, keepdim=True)
 
 
-BASELINES: dict[str, Baseline] = {
-    "greedy": lambda rewards, rivals: rewards - rivals.greedy(),
-    "test-time": lambda rewards, rivals: rewards - rivals.test_time(),
-    "frozen": lambda rewards, rivals: rewards - rivals.frozen(),
+BASELINES: dict[str, Callable[[Tensor, Rivals], Tensor]] = {
+    "greedy": greedy,
+    "test-time": at_test_time,
+    "frozen": frozen,
     "leave-one-out": leave_one_out,
     "group-normalised": group_normalised,
-    "none": lambda rewards, _: rewards,
+    "none": no_baseline,
 }
-NEED_SEVERAL_SAMPLES = ("leave-one-out", "group-normalised")
 
 
-def find_baseline(use: str) -> Baseline:
-    baseline: Baseline = find_part("baseline", use, BASELINES)
-    return baseline
+class Baseline:
+    """The stage's baseline, with a check of what it returns. It leaves out the rewards that a credit part covers."""
+
+    def __init__(self, use: str, options: Mapping[str, Any], left_out: Collection[str]) -> None:
+        self.use, self.function, self.left_out = use, make_part("baseline", use, BASELINES, options), left_out
+
+    def __call__(self, rewards: Rewards, rivals: BatchRivals) -> Tensor:
+        name, total = part_name(self.use), rewards.total_without(self.left_out)
+        with blamed(f"The baseline '{name}'") if is_users(self.use) else nullcontext():
+            advantages = self.function(total, rivals.without(self.left_out))
+        if not isinstance(advantages, Tensor) or advantages.shape != total.shape or not advantages.isfinite().all():
+            raise UserError(f"The baseline '{name}' must return a finite tensor of shape {tuple(total.shape)}.")
+        return advantages.detach()

@@ -1,4 +1,9 @@
-"""REN's own update, which follows each of the captioner's (Wu et al. Eq. 18)."""
+"""REN as a credit part (Wu et al. Eq. 16 and 18): it weights each word, and learns from what the update gained.
+
+Where it departs from the paper (docs/methods/ren.md gives the reasons in full):
+- Eq. 16 would reward samples that are worse than the baseline, so a word gets (R − b)·(1 + W_t).
+- Eq. 18 needs a distribution of the weights, which the paper does not give: W = sigmoid(z), z ~ N(μ, σ²).
+"""
 
 from collections.abc import Callable
 
@@ -7,36 +12,44 @@ from torch import Tensor
 
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.runtime.ranks import sum_over_ranks
-from captionrl.text.special import PAD
 from datamodules.batch import Batch
-from lightning_modules.losses import ren_loss
+from lightning_modules.rl.objectives import policy_loss
 from lightning_modules.rl.settings import RenSettings
-from rewards.credit.ren_weights import draw_credit
+from rewards.credit.base import Credit, CreditPart, Rivals
+from rewards.mix import Rewards
 from rewards.rollout import Rollout
 
+SIGMA = 0.5
 
-class RenTrainer:
-    """REN is frozen outside `update`, so Lightning and DDP see one optimiser and no unused parameters."""
+
+class RenCredit(CreditPart):
+    """REN is frozen outside `after_update`, so Lightning and DDP see one optimiser and no unused parameters."""
 
     def __init__(self, ren: RevaluationNetwork, settings: RenSettings) -> None:
         self.ren, self.settings = ren.requires_grad_(False), settings
-        self.pending: list[tuple[Rollout, Tensor]] = []  # several when gradients accumulate
+        self.pending: list[tuple[Rollout, Tensor]] = []  # each with its draws of z; several when gradients accumulate
 
-    def weigh(self, rollout: Rollout) -> tuple[Tensor, dict[str, Tensor]]:
-        """W for each token, (B, S, T), and curves of what REN has learnt, without the noise of the draw."""
-        credit = draw_credit(self.ren, rollout.grouped)
-        self.pending.append((rollout, credit.draws))
-        spread, mean = torch.std_mean(credit.means[rollout.grouped != PAD].sigmoid(), correction=0)
-        return credit.weights, {"ren/weight": mean, "ren/spread": spread}
+    @torch.no_grad()
+    def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
+        means = self._means(rollout)
+        draws = means + SIGMA * torch.randn_like(means)
+        self.pending.append((rollout, draws))
+        spread, mean = torch.std_mean(means[rollout.mask].sigmoid(), correction=0)  # without the noise of the draw
+        weighted = word_advantages(advantages, rewards.total, draws.sigmoid(), self.settings.printed)
+        return Credit(weighted, curves={"ren/weight": mean, "ren/spread": spread})
 
-    def update(self, gain_of: Callable[[Batch], Tensor]) -> dict[str, Tensor]:
-        """One SGD step on the weights that were drawn since the last. `gain_of` gives R⁺ − b, as (B, 1)."""
+    def _means(self, rollout: Rollout) -> Tensor:
+        return self.ren(rollout.tokenizer.reader_ids(rollout.policy_tokens))
+
+    def after_update(self, rivals_of: Callable[[Batch], Rivals]) -> dict[str, Tensor]:
+        """One SGD step on the weights that were drawn since the last one."""
         pending, self.pending = self.pending, []
-        gains = [gain_of(rollout.batch) for rollout, _ in pending]
+        all_rivals = [rivals_of(rollout.batch) for rollout, _ in pending]
+        gains = [rivals.greedy() - rivals.frozen() for rivals in all_rivals]  # R⁺ − b: updated against frozen policy
         parameters = list(self.ren.requires_grad_(True).parameters())
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autocast(parameters[0].device.type, enabled=False):
             losses = [
-                ren_loss(self.ren(rollout.grouped), draws, rollout.grouped != PAD, gain, self.settings.gamma)
+                ren_loss(self._means(rollout), draws, rollout.mask, gain, self.settings.gamma)
                 for (rollout, draws), gain in zip(pending, gains, strict=True)
             ]
             loss = torch.stack(losses).mean()
@@ -46,3 +59,14 @@ class RenTrainer:
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.sub_(sum_over_ranks(gradient), alpha=self.settings.lr)
         return {"loss/ren": loss.detach(), "ren/gain": torch.cat(gains).mean()}
+
+
+def word_advantages(advantages: Tensor, reward: Tensor, weights: Tensor, printed: bool = False) -> Tensor:
+    """(R − b)·(1 + W_t), or Eq. 16 as printed: R·W_t + R − b."""
+    return reward[..., None] * weights + advantages if printed else advantages * (1 + weights)
+
+
+def ren_loss(means: Tensor, draws: Tensor, mask: Tensor, gain: Tensor, gamma: float) -> Tensor:
+    """Eq. 18: −γ·(R⁺ − b)·Σ_t log N(z_t; μ_t, σ²), where `gain` is R⁺ − b, as (B, 1)."""
+    log_densities = torch.distributions.Normal(means, SIGMA, validate_args=False).log_prob(draws)
+    return policy_loss(log_densities * mask, gamma * gain[..., None])

@@ -1,13 +1,13 @@
 """The captions that samples are compared with."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.networks.decoders import Decoder
+from captionrl.policies import Policy, Tokenizer
 from captionrl.runtime.ranks import gather_objects
 from datamodules.batch import Batch
 from datamodules.datamodule import CaptionDataModule
@@ -19,11 +19,13 @@ from rewards.rollout import Rollout
 class FrozenCaptions:
     """The starting model's greedy caption for each training image.
 
-    All are decoded at the first request, in the data's order, so a resumed run gets the same ones.
+    All are decoded at the first request, in the data's order, so a resumed run gets the same ones. This is no
+    Module, which keeps the frozen policy out of the optimiser and of checkpoints.
     """
 
-    def __init__(self, decoder: Decoder | None, settings: DecodeSettings, data: CaptionDataModule) -> None:
-        self.decoder, self.settings, self.data = decoder, settings, data
+    def __init__(self, policy: Policy | None, settings: DecodeSettings) -> None:
+        self.policy, self.settings = policy, settings
+        self.data: CaptionDataModule | None = None
         self.table: Tensor | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -32,24 +34,28 @@ class FrozenCaptions:
         return self.table[batch.index]
 
     def _decode_all(self, device: torch.device) -> Tensor:
-        decoder = self.decoder
-        assert decoder is not None
+        policy = self.policy
+        assert policy is not None and self.data is not None
         batches = (batch.to(device) for batch in self.data.in_order("train"))
-        mine = [(batch.index.cpu(), decode(decoder, batch.features, self.settings).cpu()) for batch in batches]
-        table = torch.zeros(len(self.data.data.images), self.settings.max_length or 0, dtype=torch.long)
-        for index, tokens in (pair for part in gather_objects(mine) for pair in part):
+        decoded = [(batch.index.cpu(), decode(policy, batch.features, self.settings).cpu()) for batch in batches]
+        table = torch.full((len(self.data.data.images), self.settings.max_length or 0), policy.tokenizer.padding)
+        for index, tokens in (pair for part in gather_objects(decoded) for pair in part):
             table[index, : tokens.shape[1]] = tokens
         return table.to(device)
 
 
 @dataclass
 class BatchRivals:
-    """`baselines.Rivals` for one batch."""
+    """The `Rivals` of one batch."""
 
     module: CaptioningModule
     frozen_captions: FrozenCaptions
     rewards: RewardMix
+    tokenizer: Tokenizer
     batch: Batch
+
+    def without(self, rewards: Collection[str]) -> BatchRivals:
+        return replace(self, rewards=self.rewards.without(rewards))
 
     def greedy(self) -> Tensor:
         return self._reward(lambda: self.module.caption(self.batch, self.frozen_captions.settings))
@@ -61,6 +67,6 @@ class BatchRivals:
         return self._reward(lambda: self.frozen_captions(self.batch))
 
     def _reward(self, captions: Callable[[], Tensor]) -> Tensor:
-        if not self.rewards.terms:  # the sentence policy is the whole baseline, as at λ = 1
+        if not self.rewards.terms:  # a credit part is the baseline of every reward, so nothing needs decoding
             return torch.zeros(len(self.batch), 1, device=self.batch.index.device)
-        return self.rewards(Rollout(captions()[:, None], self.batch, self.module.checkpoint.vocabulary))
+        return self.rewards(Rollout(captions()[:, None], self.batch, self.tokenizer)).total

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from captionrl.decoding import Samples
 from captionrl.metrics.diagnostics import BAD_ENDINGS
+from captionrl.networks.reader import known_words
 from captionrl.runtime.ranks import gather_objects
 from captionrl.text.special import EOS, PAD
 from captionrl.text.vocabulary import Vocabulary
+from rewards.rollout import Rollout
 
 DISTINCT_AMONG = 64  # images; in a larger batch, more of them rightly share a caption
 
@@ -20,13 +21,14 @@ class SampleCurves(nn.Module):
         self.latest: dict[str, Tensor] = {}  # the last batch's curves
 
     @torch.no_grad()
-    def forward(self, samples: Samples) -> dict[str, Tensor]:
-        tokens = samples.tokens
-        ended, steps = (tokens == EOS).any(-1), tokens.count_nonzero(-1)
-        words = steps - ended.long()
-        last_word = tokens.gather(-1, (words[..., None] - 1).clamp_min(0))
+    def forward(self, rollout: Rollout) -> dict[str, Tensor]:
+        tokens = rollout.word_ids
+        ended = (tokens == EOS).any(-1)
+        words = tokens.count_nonzero(-1) - ended.long()
+        last_word = known_words(tokens.gather(-1, (words[..., None] - 1).clamp_min(0)), len(self.is_bad_ending))
+        assert rollout.log_probs is not None
         self.latest = {
-            "samples/entropy": -samples.log_probs.sum() / steps.sum(),  # per token; the mean surprise estimates it
+            "samples/entropy": -rollout.log_probs.sum() / rollout.mask.sum(),  # estimated by the mean of −log p
             "samples/length": words.float().mean(),
             "samples/cut-off": 1 - ended.float().mean(),
             "samples/bad-endings": self.is_bad_ending[last_word].float().mean(),

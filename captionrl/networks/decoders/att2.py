@@ -8,10 +8,11 @@ from torch import Tensor
 from captionrl.features import GRID, Features
 from captionrl.networks.attention import AdditiveAttention, Attended
 from captionrl.networks.base import Shapes
-from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.decoders.base import Decoder, DecoderSettings
 from captionrl.networks.layers import ImageMap, lstm_update
 from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import StepLinear
+from captionrl.policies import Step
 
 
 class Att2in(Decoder):

@@ -1,22 +1,24 @@
-"""The decoder seam: encode the features once, then step. Scoring, sampling and search are built on those."""
+"""Word decoders: policies over the data's own vocabulary, with faster ways to sample and to score."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captionrl.features import Features
-from captionrl.networks.base import Network, Shapes
+from captionrl.features import Features, device_of, image_count
+from captionrl.networks.base import Shapes
 from captionrl.networks.layers import Dropout
 from captionrl.networks.rows import ActiveCaptions, Packed, State, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
-from captionrl.networks.word_head import WordHead, draw
+from captionrl.networks.word_head import WordHead
+from captionrl.policies import Policy, Samples
+from captionrl.policies.sampling import draw, padded_samples, unroll
+from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.settings import require_range
-from captionrl.text.special import BOS
+from captionrl.text.special import BOS, PAD
 
 
 @dataclass
@@ -30,40 +32,35 @@ class DecoderSettings:
     deep_output: bool = False  # topdown and haf: words are also predicted from the last word and the contexts
     layers: int = 3  # transformer
     heads: int = 4
+    options: dict[str, Any] = field(default_factory=dict)  # other keys, for the __init__ of a user's class
 
     def __post_init__(self) -> None:
         require_range(self, "width", "attention_width", "layers", "heads", low=1)
         require_range(self, "dropout", "feature_dropout", low=0, high=0.99)
 
 
-class Step(NamedTuple):
-    output: Tensor  # (N, width), for the word head
-    state: State
-    attention: dict[str, Tensor] | None = None  # (N, K) for each level that was attended to
+class Decoder(Policy, ABC):
+    """A subclass gives `encode`, `start` and `step`, whose output is the (N, width) input of the word head."""
 
-
-class Decoder(Network, ABC):
     settings: DecoderSettings
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
+        self.tokenizer = WordTokenizer(shapes.vocabulary)
         self.embedding = StepEmbedding(shapes.vocabulary, settings.width)
         self.dropout = Dropout(settings.dropout)
         self.head = WordHead(settings.width, shapes.vocabulary)
         if settings.tie_embeddings:
             self.head.weight = nn.init.normal_(self.embedding.weight, std=settings.width**-0.5)
 
-    @abstractmethod
-    def encode(self, features: Features) -> Any:
-        """The work that is done once per image. The result comes back as `memory`."""
+    def logits(self, output: Tensor) -> Tensor:
+        return self.head.logits(output)
 
-    @abstractmethod
-    def start(self, memory: Any, rows: ActiveCaptions) -> State:
-        """The state before the first word."""
+    def first_rows(self, state: State, count: int, device: torch.device) -> State:
+        return first(state, count)
 
-    @abstractmethod
-    def step(self, memory: Any, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
-        """Read each row's last word (N,), which is BOS at first."""
+    def start_at_frequencies(self, word_counts: Tensor) -> None:
+        self.head.start_at(word_counts)
 
     def embed(self, words: Tensor) -> Tensor:
         embedded = self.embedding(words)
@@ -71,15 +68,32 @@ class Decoder(Network, ABC):
             embedded = embedded * (self.settings.width**0.5 / 2)
         return self.dropout(embedded)
 
+    def sample(self, features: Features, per_image: int, max_length: int) -> Samples:
+        rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
+        softmaxes = self.head.buffer(len(rows) * max_length)  # kept for the backward pass
+        outputs: list[Tensor] = []
+
+        def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
+            step, filled = self.step(memory, rows, words, state), sum(map(len, outputs))
+            outputs.append(step.output)
+            return draw(self.head.probabilities(step.output, softmaxes[filled : filled + len(rows)])), step.state
+
+        with shared_weight_gradients(self):
+            memory = self.encode(features)
+            tokens = unroll(next_words, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
+        words = tokens.T[tokens.T != PAD]  # in the order in which the steps drew them
+        log_probs = self.head.log_prob(torch.cat(outputs), words, softmaxes[: len(words), : self.head.out_features])
+        return padded_samples(tokens, PAD, log_probs, per_image)
+
+    def score_references(
+        self, features: Features, captions: Tensor, smoothing: float = 0.0, own_words: float = 0.0
+    ) -> Tensor:
+        return self.score(features, captions, ban=False, smoothing=smoothing, own_words=own_words)
+
     def score(
         self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0, own_words: float = 0.0
     ) -> Tensor:
-        """log p of each token of (B, R, T) captions, and 0 for padding.
-
-        With `ban`, p is the distribution that sampling draws from. Training on references needs it off, for UNK.
-        `smoothing` moves that share of each target evenly onto the whole vocabulary.
-        `own_words` is the chance that a step reads a sampled word instead of the caption's (scheduled sampling).
-        """
+        """`ban` rules out the tokens that are never generated. References hold UNK, so XE training switches it off."""
         packed = Packed(captions.flatten(0, 1))
         if own_words:
             outputs = self._stepped_outputs(features, captions, packed, own_words)
@@ -99,19 +113,6 @@ class Decoder(Network, ABC):
     def _stepped_outputs(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Tensor:
         with shared_weight_gradients(self):
             return torch.cat([step.output for step in self.follow(features, captions, packed, own_words)])
-
-    def follow(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Iterator[Step]:
-        """The steps that predict the given captions' tokens, in `packed`'s order."""
-        memory, rows = self.encode(features), ActiveCaptions.at(packed.order, captions.shape[1])
-        state, step = self.start(memory, rows), None
-        for words in packed.pack(last_words(captions)).split(packed.counts):
-            if own_words and step:
-                uniform = torch.rand(len(words), dtype=torch.float32, device=words.device)
-                (own,) = (uniform < own_words).nonzero(as_tuple=True)
-                words = words.index_put((own,), draw(self.head.logits(step.output[own]).softmax(1)))
-            step = self.step(memory, rows[: len(words)], words, first(state, len(words)))
-            state = step.state
-            yield step
 
 
 def last_words(captions: Tensor) -> Tensor:

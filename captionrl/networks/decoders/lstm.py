@@ -4,9 +4,10 @@ from torch import Tensor, nn
 
 from captionrl.features import POOLED, Features
 from captionrl.networks.base import Shapes
-from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.decoders.base import Decoder, DecoderSettings
 from captionrl.networks.layers import ImageMap, LSTMCell
 from captionrl.networks.rows import ActiveCaptions, State
+from captionrl.policies import Step
 
 
 class CnnRnn(Decoder):

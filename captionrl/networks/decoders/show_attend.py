@@ -6,10 +6,11 @@ from torch import Tensor, nn
 from captionrl.features import GRID, Features
 from captionrl.networks.attention import AdditiveAttention, Attended, weighted_sum
 from captionrl.networks.base import Shapes
-from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step
+from captionrl.networks.decoders.base import Decoder, DecoderSettings
 from captionrl.networks.layers import ImageMap, LSTMCell, tanh
 from captionrl.networks.rows import ActiveCaptions, State
 from captionrl.networks.stepwise import StepLinear
+from captionrl.policies import Step
 
 
 class SoftAttention(Decoder):

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from captionrl.errors import UserError
 from captionrl.features import GRID, POOLED, Features
 from captionrl.networks.base import Shapes
-from captionrl.networks.decoders.base import Decoder, DecoderSettings, Step, last_words
+from captionrl.networks.decoders.base import Decoder, DecoderSettings, last_words
 from captionrl.networks.layers import Dropout, ImageMap
 from captionrl.networks.rows import ActiveCaptions, Packed, State
 from captionrl.networks.stepwise import StepLinear
+from captionrl.policies import Step
 
 
 class Seen(NamedTuple):
