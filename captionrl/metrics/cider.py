@@ -19,12 +19,13 @@ class NgramWeights(Protocol):
 
 
 class IdfTable(nn.Module):
-    """In how many images' references each n-gram occurs.
+    """The document frequency of each n-gram: how many images have it in their references.
 
-    The table is a trie of sorted keys. A word's key is its id. A longer n-gram's key joins the row of its prefix and
-    the row of its last word, so keys are exact and their size does not depend on the ids. N-grams of one image weigh
-    the same as unseen ones and are left out; each order ends with one row that stands for all of those.
-    Buffers are integers, which casting a model to half precision leaves alone.
+    The table is a trie of sorted keys. A word's key is its id. A longer n-gram's key combines the row of its prefix
+    with the row of its last word, so keys never collide and their size does not depend on the ids.
+
+    An n-gram that only one image has gets the same IDF as an unseen one, so it is not stored. The last row of each
+    order stands for all of those. Buffers are integers, so casting a model to half precision does not change them.
     """
 
     images: Tensor
@@ -36,12 +37,12 @@ class IdfTable(nn.Module):
 
     @classmethod
     def from_references(cls, tokens: Tensor, lengths: Tensor, image: Tensor) -> Self:
-        """Count flat `tokens` (total,), given each caption's length and its image, which must not decrease."""
+        """Count the n-grams of concatenated `tokens` (total,). Captions must be sorted by `image`."""
         tokens, lengths = tokens.long(), lengths.long()
         images, image = image.unique_consecutive(return_inverse=True)
         tensors = {"images": torch.tensor(len(images), device=tokens.device)}
         image = image.int().repeat_interleave(lengths)
-        # One spare position, so that the last caption's end can be looked past like any other.
+        # False where a new caption starts. The extra position lets us look one token past the last caption too.
         continues = torch.ones(len(tokens) + 1, dtype=torch.bool, device=tokens.device)
         continues[lengths.cumsum(0)] = False
         word_rows = torch.full_like(continues, -1, dtype=torch.int32)
@@ -85,8 +86,8 @@ class IdfTable(nn.Module):
 
 def _shared_keys(keys: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The sorted keys that two or more images have, how many images have each, and each key's row there or -1."""
-    keys, origin = keys.sort(stable=True)  # stable, so the images of one key stay in order
-    image = image[origin]
+    keys, sort_order = keys.sort(stable=True)  # stable, so the images of one key stay in order
+    image = image[sort_order]
     new_key = torch.ones_like(keys, dtype=torch.bool)
     new_key[1:] = keys[1:] != keys[:-1]
     new_image = new_key.clone()
@@ -96,7 +97,7 @@ def _shared_keys(keys: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     frequencies = group[new_image].bincount()
     shared = frequencies > 1
     row_of_group = shared.cumsum(0, dtype=torch.int32).sub_(1).masked_fill_(~shared, -1)
-    rows = torch.empty_like(group).scatter_(0, origin, row_of_group.index_select(0, group))
+    rows = torch.empty_like(group).scatter_(0, sort_order, row_of_group.index_select(0, group))
     return distinct[shared], frequencies[shared], rows
 
 
@@ -115,18 +116,21 @@ def cider_d(
     """
     words, reference_words = positions_first(candidates), positions_first(references)  # (T, N), (L, R, B)
     lengths, reference_lengths = (words != PAD).sum(0), (reference_words != PAD).sum(0)
-    reference_count = (reference_lengths > 0).sum(0) if present is None else present.sum(1)
+    references_per_image = (reference_lengths > 0).sum(0) if present is None else present.sum(1)
 
-    # An n-gram that occurs k times has k positions, so a sum over n-grams is a sum over positions of 1/k of it.
-    own = occurrences(words, words).to(dtype)  # (4, T, N)
-    weight = table.weights(words, dtype).square()
-    reference_weight = table.weights(reference_words, dtype).square()
-    norm = (own * weight).sum(1).sqrt()  # (4, N)
-    reference_norm = (own_occurrences(reference_words) * reference_weight).sum(1).sqrt()  # (4, R, B)
+    # The sums run over positions, not over distinct n-grams. An n-gram that occurs k times has k positions, so each
+    # position adds 1/k of its term.
+    candidate_counts = occurrences(words, words).to(dtype)  # (4, T, N)
+    idf_squared = table.weights(words, dtype).square()
+    reference_idf_squared = table.weights(reference_words, dtype).square()
+    norm = (candidate_counts * idf_squared).sum(1).sqrt()  # (4, N)
+    reference_norm = (own_occurrences(reference_words) * reference_idf_squared).sum(1).sqrt()  # (4, R, B)
 
-    found = occurrences(words.unsqueeze(1), reference_words[..., image]).to(dtype)  # (4, T, R, N)
-    overlap = (found.minimum(own.unsqueeze(2)) * found * (weight / own.clamp(min=1)).unsqueeze(2)).sum(1)
+    reference_counts = occurrences(words.unsqueeze(1), reference_words[..., image]).to(dtype)  # (4, T, R, N)
+    clipped_counts = reference_counts.minimum(candidate_counts.unsqueeze(2))
+    position_weight = (idf_squared / candidate_counts.clamp(min=1)).unsqueeze(2)
+    overlap = (clipped_counts * reference_counts * position_weight).sum(1)  # (4, R, N)
     norms = norm.unsqueeze(1) * reference_norm[..., image]  # (4, R, N)
     similarity = overlap / norms.masked_fill(norms == 0, 1)
-    penalty = ((lengths - reference_lengths[:, image]).to(dtype).square() / (-2 * LENGTH_SIGMA**2)).exp()
-    return 10 * (similarity.mean(0) * penalty).sum(0) / reference_count[image].clamp(min=1)
+    length_penalty = ((lengths - reference_lengths[:, image]).to(dtype).square() / (-2 * LENGTH_SIGMA**2)).exp()
+    return 10 * (similarity.mean(0) * length_penalty).sum(0) / references_per_image[image].clamp(min=1)

@@ -24,7 +24,7 @@ TEXTS_AT_ONCE = 64
 
 
 def clip_score(captions: Tensor, images: Tensor) -> Tensor:
-    """(N,), from (N, D) unit vectors."""
+    """CLIPScore (N,), from (N, D) unit vectors."""
     return SCALE * (captions * images).sum(1).clamp_min(0)
 
 
@@ -35,8 +35,8 @@ def ref_clip_score(captions: Tensor, images: Tensor, references: Tensor) -> Tens
 
 
 def by_image(embedded: Tensor, references: Sequence[Sequence[str]]) -> Tensor:
-    """All references' (total, D) vectors as (B, R, D)."""
-    return pad_sequence(list(embedded.split([len(own) for own in references])), batch_first=True)
+    """Group the (total, D) vectors of all references by image, as (B, R, D) padded with zeros."""
+    return pad_sequence(list(embedded.split([len(captions) for captions in references])), batch_first=True)
 
 
 def require_open_clip() -> None:
@@ -105,13 +105,14 @@ class Clip:
         tokens = self.tokenize([PROMPT + caption for caption in rows]).to(self.device)
         order = tokens.argmax(1).argsort(stable=True)  # by length: the end of the text has the highest id
         with torch.autocast(self.device.type, enabled=False):
-            embedded = torch.cat([self._embed_tokens(tokens[some]) for some in order.split(TEXTS_AT_ONCE)])
-        return F.normalize(embedded)[order.argsort()[[rows[caption] for caption in captions]]]
+            embedded = torch.cat([self._embed_tokens(tokens[batch]) for batch in order.split(TEXTS_AT_ONCE)])
+        sorted_position = order.argsort()
+        return F.normalize(embedded)[sorted_position[[rows[caption] for caption in captions]]]
 
     def _embed_tokens(self, tokens: Tensor) -> Tensor:
         if not self.causal:
             return self.model.encode_text(tokens)
-        # No token sees a later one, so the padding after the text's end can go.
+        # Attention is causal, so cutting off the padding after the longest text changes nothing and saves time.
         length = int(tokens.argmax(1).max()) + 1
         shortened = {
             "positional_embedding": self.model.positional_embedding[:length],

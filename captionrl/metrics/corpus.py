@@ -126,7 +126,7 @@ class _Ids:
         return values[torch.cat(groups).argsort()]
 
     def _groups(self) -> Iterator[Tensor]:
-        """Images with captions of like length, so that padding is small and one long caption costs only its own."""
+        """Batches of images with captions of similar length, so that one long caption does not pad all the others."""
         longest = self.lengths[: self.images].scatter_reduce(
             0, self.image_of_reference, self.lengths[self.images :], "amax"
         )

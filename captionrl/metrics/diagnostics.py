@@ -1,4 +1,4 @@
-"""What the scores hide: a model can raise them with short, repeated or broken-off captions."""
+"""Statistics that reveal short, repeated or unfinished captions, which can still get high scores."""
 
 from collections.abc import Sequence
 

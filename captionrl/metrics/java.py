@@ -40,7 +40,7 @@ class Unavailable(Exception):
 def meteor(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> tuple[float, list[float]]:
     """METEOR 1.5 of the corpus and of each image, for tokenised text."""
     arguments = ["-Xmx2G", "-jar", _program("meteor", "meteor-1.5.jar"), "-", "-", "-stdio", "-l", "en", "-norm"]
-    with _java(arguments, _allowance(METEOR_SECONDS, len(predictions)), _METEOR_ADVICE) as process:
+    with _java(arguments, _time_limit(METEOR_SECONDS, len(predictions)), _METEOR_ADVICE) as process:
         assert process.stdin and process.stdout
         requests, answers = process.stdin, process.stdout
 
@@ -51,7 +51,7 @@ def meteor(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> t
         statistics = []
         for prediction, captions in zip(predictions, references, strict=True):
             (line,) = ask(["SCORE", *captions, prediction], 1)
-            float(line.split(" ")[0])  # stop at the first answer that is not one
+            float(line.split(" ")[0])  # raises ValueError early if Java's answer is not a list of numbers
             statistics.append(line.strip())
         *per_image, corpus = map(float, ask(["EVAL", *statistics], len(predictions) + 1))
     return corpus, per_image
@@ -67,7 +67,7 @@ def spice(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> tu
         request.write_text(json.dumps([{"image_id": i, "test": test, "refs": refs} for i, (test, refs) in pairs]))
         program = _program("spice", "spice-1.0.jar")
         arguments = ["-Xmx8G", "-jar", program, str(request), "-out", str(answer), "-subset", "-silent"]
-        with _java(arguments, _allowance(SPICE_SECONDS, len(predictions)), _SPICE_ADVICE) as process:
+        with _java(arguments, _time_limit(SPICE_SECONDS, len(predictions)), _SPICE_ADVICE) as process:
             process.communicate()
             by_image = {int(item["image_id"]): item["scores"]["All"]["f"] for item in json.loads(answer.read_bytes())}
             per_image = [float(by_image[image]) for image in range(len(predictions))]
@@ -78,7 +78,7 @@ def _program(folder: str, name: str) -> str:
     return str(files("pycocoevalcap") / folder / name)
 
 
-def _allowance(seconds: tuple[float, float], images: int) -> float:
+def _time_limit(seconds: tuple[float, float], images: int) -> float:
     return seconds[0] + seconds[1] * images
 
 
@@ -113,7 +113,7 @@ def _java(arguments: list[str], seconds: float, advice: str) -> Iterator[subproc
         except OSError as error:
             raise Unavailable(f"Java could not start ({error}). {advice}") from error
         deadline = time.monotonic() + seconds
-        watchdog = threading.Timer(seconds, _end, [process])
+        watchdog = threading.Timer(seconds, _kill, [process])
         watchdog.start()
         try:
             yield process
@@ -125,13 +125,13 @@ def _java(arguments: list[str], seconds: float, advice: str) -> Iterator[subproc
         finally:
             watchdog.cancel()
             if process.returncode is None:
-                _end(process)
+                _kill(process)
             with suppress(OSError, ValueError):
                 process.communicate()
 
 
-def _end(process: subprocess.Popen[str]) -> None:
-    """End the whole group where there are groups: `java` may be a script whose child holds the pipes open."""
+def _kill(process: subprocess.Popen[str]) -> None:
+    """Kill the whole process group if the system has groups: `java` may be a script whose child holds the pipes."""
     if hasattr(os, "killpg"):
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)

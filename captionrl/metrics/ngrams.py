@@ -39,12 +39,15 @@ def occurrences(words: Tensor, within: Tensor) -> Tensor:
 
 
 def own_occurrences(words: Tensor) -> Tensor:
-    """`occurrences(words, words)`, where one long caption does not make every other pay its length squared."""
+    """The same as `occurrences(words, words)`, but cheaper when only a few captions are long.
+
+    The cost grows with the square of the padded length, so only the long captions are compared at full length.
+    """
     if len(words) <= USUAL_LENGTH:
         return occurrences(words, words)
     captions, half = words.flatten(1), len(words) // 2
     counts = words.new_zeros((MAX_ORDER, *captions.shape), dtype=torch.int32)
     counts[:, :half] = own_occurrences(captions[:half])
-    for long in (captions[half] != PAD).nonzero()[:, 0].split(max(1, PAIRS_AT_ONCE // len(words) ** 2)):
-        counts[..., long] = occurrences(captions[:, long], captions[:, long]).int()
+    for long_captions in (captions[half] != PAD).nonzero()[:, 0].split(max(1, PAIRS_AT_ONCE // len(words) ** 2)):
+        counts[..., long_captions] = occurrences(captions[:, long_captions], captions[:, long_captions]).int()
     return counts.view(MAX_ORDER, *words.shape)

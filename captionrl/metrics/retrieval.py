@@ -23,10 +23,11 @@ class Recall(Metric):
 
     def update(self, queries: Tensor, query_image: Tensor, keys: Tensor, key_image: Tensor) -> None:
         for vectors, image in zip(queries.split(QUERIES_AT_ONCE), query_image.split(QUERIES_AT_ONCE), strict=True):
-            similarity, own = vectors @ keys.T, image[:, None] == key_image
-            nearest_own = similarity.masked_fill(~own, -torch.inf).amax(1, keepdim=True)
-            ahead = (~(similarity < nearest_own) & ~own).sum(1)  # so NaN counts against it too
-            self.hits += (ahead[:, None] < self.hits.new_tensor(RANKS)).sum(0)
+            similarity, is_match = vectors @ keys.T, image[:, None] == key_image
+            best_match = similarity.masked_fill(~is_match, -torch.inf).amax(1, keepdim=True)
+            # Written with ~(a < b), so that a NaN counts against the query too.
+            wrong_keys_ahead = (~(similarity < best_match) & ~is_match).sum(1)
+            self.hits += (wrong_keys_ahead[:, None] < self.hits.new_tensor(RANKS)).sum(0)
             self.queries += len(vectors)
 
     def compute(self) -> dict[str, Tensor]:

@@ -1,1 +1,1 @@
-"""Decoders, and the networks that judge their captions."""
+"""Decoders, and the auxiliary networks that score their captions."""

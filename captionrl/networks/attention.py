@@ -1,4 +1,4 @@
-"""Additive attention over the places of an image."""
+"""Additive attention over the regions of an image."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from captionrl.networks.stepwise import StepLinear
 
 
 class Attended(NamedTuple):
-    """A level made ready for attention, once per image."""
+    """One level of image features with its attention keys, which are computed once per image."""
 
     level: Level
     keys: Tensor  # (B, K, A)
@@ -31,7 +31,8 @@ class AdditiveAttention(nn.Module):
         return Attended(level, 2 * self.key(level.vectors))
 
     def weights(self, attended: Attended, rows: ActiveCaptions, hidden: Tensor) -> Tensor:  # (N, K)
-        # tanh(x) = 2·sigmoid(2x) − 1, and the softmax cancels the constant.
+        # Sigmoid is faster than tanh on a CPU, and tanh(x) = 2·sigmoid(2x) − 1. So the keys, the query and the score
+        # vector are all doubled, and the softmax cancels the −1.
         query, vector = 2 * self.query(hidden), 2 * self.score.to(attended.keys.dtype)
         scores: Tensor = _Scores.apply(attended.keys, rows.image, query, vector)
         if attended.level.mask is not None:
@@ -49,22 +50,28 @@ def weighted_sum(vectors: Tensor, rows: ActiveCaptions, weights: Tensor) -> Tens
 
 
 class _Scores(torch.autograd.Function):
-    """vector · sigmoid(keys[image] + query). Making the (N, K, A) sigmoid again is as fast as keeping every step's."""
+    """The attention scores, vector · sigmoid(keys[image] + query).
+
+    The backward pass recomputes the (N, K, A) sigmoid. That saves memory, and is as fast as storing it for every step.
+    """
 
     @staticmethod
     def forward(ctx: Any, keys: Tensor, image: Tensor, query: Tensor, vector: Tensor) -> Tensor:
         ctx.save_for_backward(keys, image, query, vector)
-        return _squashed(keys, image, query) @ vector
+        return _activations(keys, image, query) @ vector
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         keys, image, query, vector = ctx.saved_tensors
-        squashed = _squashed(keys, image, query)
-        of_vector = (gradient[:, None] @ squashed).sum((0, 1))
-        slopes = squashed.addcmul_(squashed, squashed, value=-1).mul_(gradient[..., None])
-        return torch.zeros_like(keys).index_add_(0, image, slopes).mul_(vector), None, slopes.sum(1) * vector, of_vector
+        activations = _activations(keys, image, query)
+        vector_gradient = (gradient[:, None] @ activations).sum((0, 1))
+        # The derivative of a sigmoid s is s − s².
+        slopes = activations.addcmul_(activations, activations, value=-1).mul_(gradient[..., None])
+        keys_gradient = torch.zeros_like(keys).index_add_(0, image, slopes).mul_(vector)
+        query_gradient = slopes.sum(1) * vector
+        return keys_gradient, None, query_gradient, vector_gradient
 
 
-def _squashed(keys: Tensor, image: Tensor, query: Tensor) -> Tensor:
+def _activations(keys: Tensor, image: Tensor, query: Tensor) -> Tensor:
     return keys.index_select(0, image).add_(query[:, None]).sigmoid_()

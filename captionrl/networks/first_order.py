@@ -4,6 +4,6 @@ import torch
 
 
 def refuse_second_derivative() -> None:
-    """`once_differentiable` would let a gradient penalty silently lose these terms."""
+    """Raise an error. With `once_differentiable` instead, a gradient penalty could silently miss these terms."""
     if torch.is_grad_enabled():
         raise NotImplementedError("captionrl's decoders give first derivatives only, so create_graph must be False.")

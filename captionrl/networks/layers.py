@@ -7,7 +7,8 @@ from captionrl.features import Features, Level
 from captionrl.networks.base import Shapes
 from captionrl.networks.stepwise import StepLinear
 
-# Adam moves every weight at one rate. With thousands of inputs at a spread of 1, the image would saturate the gates.
+# The standard deviation that image features are scaled to. Adam moves every weight at about the same rate, so thousands
+# of inputs with a standard deviation of 1 would soon saturate the LSTM's gates.
 FEATURE_SPREAD = 0.3
 
 
@@ -38,16 +39,20 @@ class ImageMap(nn.Module):
         self.linear = nn.Linear(shapes.features[level], width)
 
     def calibrate(self, features: Features) -> None:
-        """One scale for all channels: a scale for each would blow up those that are nearly always zero."""
+        """Set the mean and scale from a sample.
+
+        All channels share one scale, because a scale per channel would blow up the channels that are nearly always
+        zero.
+        """
         vectors, mask = features[self.level]
         vectors = (vectors.flatten(0, 1) if mask is None else vectors[mask]).float()
-        spread = vectors.var(0, correction=0).mean().sqrt()
+        std = vectors.var(0, correction=0).mean().sqrt()
         self.centre.copy_(vectors.mean(0))
-        self.scale.fill_(FEATURE_SPREAD / float(spread) if spread > 0 else 1)
+        self.scale.fill_(FEATURE_SPREAD / float(std) if std > 0 else 1)
 
     def forward(self, features: Features) -> Level:
         vectors, mask = features[self.level]
-        # A dropped channel is dropped in the whole image, or averaging over places would bring it back.
+        # A dropped channel is dropped in the whole image, or averaging over regions would undo the dropout.
         gains = self.dropout(self.scale.expand(len(vectors), 1, len(self.centre)))
         return Level(self.linear(vectors.to(self.centre.dtype, copy=True).sub_(self.centre).mul_(gains)), mask)
 
@@ -72,13 +77,15 @@ class LSTMCell(nn.Module):
     def forward(
         self, inputs: list[Tensor], hidden: Tensor, cell: Tensor, fixed: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`fixed` (N, 4H) is the gates' share from inputs that are the same at every step."""
+        """`fixed` (N, 4H) is added to the gates. It is precomputed from inputs that are the same at every step."""
         gates = self.gates(torch.cat([*inputs, hidden], 1))
-        switches, candidate = (gates if fixed is None else gates + fixed).split([3 * self.width, self.width], 1)
-        return lstm_update(switches, tanh(candidate), cell)
+        if fixed is not None:
+            gates = gates + fixed
+        gate_logits, candidate = gates.split([3 * self.width, self.width], 1)
+        return lstm_update(gate_logits, tanh(candidate), cell)
 
 
-def lstm_update(switches: Tensor, candidate: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    write, keep, read = switches.sigmoid().chunk(3, 1)
-    cell = torch.addcmul(keep * cell, write, candidate)
-    return read * tanh(cell), cell
+def lstm_update(gate_logits: Tensor, candidate: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    input_gate, forget_gate, output_gate = gate_logits.sigmoid().chunk(3, 1)
+    cell = torch.addcmul(forget_gate * cell, input_gate, candidate)
+    return output_gate * tanh(cell), cell

@@ -1,4 +1,4 @@
-"""An LSTM that reads captions, for the networks that judge them."""
+"""An LSTM caption encoder, for the auxiliary networks that score captions."""
 
 from dataclasses import dataclass
 
@@ -54,12 +54,12 @@ class CaptionReader(nn.Module):
 
 
 def known_words(tokens: Tensor, vocabulary: int) -> Tensor:
-    """References keep an id for each rare word, so that scores tell them apart. A network sees UNK."""
+    """Replace ids outside the vocabulary with UNK. References give rare words their own ids, for the metrics' sake."""
     return tokens.masked_fill(tokens >= vocabulary, UNK)
 
 
 def present(references: Tensor) -> tuple[Tensor, Tensor]:
-    """The real captions (N, L) of (B, R, L) references, and the image (N,) of each."""
+    """The captions (N, L) in (B, R, L) references that are not padding, and the image (N,) of each."""
     image, number = (references[..., 0] != PAD).nonzero(as_tuple=True)
     return references[image, number], image
 

@@ -13,7 +13,8 @@ class RevaluationNetwork(Network):
         super().__init__(settings, shapes)
         self.reader = CaptionReader(settings, shapes.vocabulary)
         self.attention = nn.Linear(settings.hidden, 1, bias=False)
-        # The first layer reads [state; attended; mean]. It is split so that the pooled part is mapped once.
+        # The first layer's input is [word state; attention-pooled states; mean state]. It is split into two layers, so
+        # that the sentence part is computed once per caption instead of once per word.
         self.from_word = nn.Linear(settings.hidden, settings.width)
         self.from_sentence = nn.Linear(2 * settings.hidden, settings.width, bias=False)
         self.output = nn.Linear(settings.width, 1)
@@ -22,10 +23,11 @@ class RevaluationNetwork(Network):
         """μ_t for each token of (..., T) captions, and 0 for padding. A word's weight is sigmoid(z), z ~ N(μ, σ²)."""
         tokens = captions.flatten(0, -2)
         hidden, packed = self.reader(tokens)
-        states, real = packed.unpack(hidden)[:, 1:], tokens != PAD  # (N, T, H), (N, T)
-        attention = self.attention(states)[..., 0].masked_fill(~real, -torch.inf).softmax(1)
-        pooled = torch.stack([attention, real / real.sum(1, keepdim=True)], 1).to(states.dtype) @ states  # (N, 2, H)
-        caption, position = real.nonzero(as_tuple=True)
+        states, is_token = packed.unpack(hidden)[:, 1:], tokens != PAD  # (N, T, H), (N, T)
+        attention = self.attention(states)[..., 0].masked_fill(~is_token, -torch.inf).softmax(1)
+        uniform = is_token / is_token.sum(1, keepdim=True)
+        pooled = torch.stack([attention, uniform], 1).to(states.dtype) @ states  # (N, 2, H)
+        caption, position = is_token.nonzero(as_tuple=True)
         mixed = self.from_word(states[caption, position]) + self.from_sentence(pooled.flatten(1))[caption]
         means = self.output(mixed.relu())[:, 0].to(self.output.weight.dtype)
         return means.new_zeros(tokens.shape).index_put((caption, position), means).view(captions.shape)

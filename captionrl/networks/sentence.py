@@ -12,7 +12,8 @@ class SentenceNetwork(Network):
         super().__init__(settings, shapes)
         self.candidate_reader = CaptionReader(settings, shapes.vocabulary)
         self.reference_reader = CaptionReader(settings, shapes.vocabulary)
-        # Equal at first, so that captions which share words start out close. They train apart.
+        # Both start with the same weights, so that captions which share words start out close. The weights are not
+        # tied.
         self.reference_reader.load_state_dict(self.candidate_reader.state_dict())
 
     def embed_candidates(self, captions: Tensor) -> Tensor:  # (N, T) to (N, H)
@@ -32,9 +33,11 @@ def sentence_hinge(
     """
     candidate, reference = positive.nonzero(as_tuple=True)
     slack = margin - similarity[candidate, reference]
-    rivals = similarity.masked_fill(~negative, -torch.inf)
+    negative_similarity = similarity.masked_fill(~negative, -torch.inf)
     if hardest:
-        hinge = (slack + rivals.max(1).values[candidate]).relu()
+        hinge = (slack + negative_similarity.max(1).values[candidate]).relu()
     else:
-        hinge = (slack[:, None] + rivals[candidate]).relu().sum(1) / negative.sum(1).clamp_min(1)[candidate]
+        hinge = (slack[:, None] + negative_similarity[candidate]).relu().sum(1) / negative.sum(1).clamp_min(1)[
+            candidate
+        ]
     return hinge.new_zeros(len(similarity)).index_add(0, candidate, hinge) / positive.sum(1).clamp_min(1)

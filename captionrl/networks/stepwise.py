@@ -1,8 +1,9 @@
-"""Layers that run once per word, with one matrix product for each weight's gradient over all the words.
+"""Layers that run once per word, but compute each weight's gradient in one matrix product over all the words.
 
-Autograd would make a weight-sized gradient at every step and add them up. Inside `shared_weight_gradients`, a step's
-backward pass only notes its input and its output's gradient, and a node that runs after all the steps does the rest.
-Outside it, these are plain `nn.Linear` and `nn.Embedding`.
+Autograd would make a weight-sized gradient at every step and add them up, which is slow. Inside
+`shared_weight_gradients`, a step's backward pass only records its input and its output's gradient. One autograd node
+runs after all the steps and computes the weight's gradient from those records. Outside that context, these are plain
+`nn.Linear` and `nn.Embedding`.
 """
 
 from collections.abc import Iterator
@@ -17,10 +18,10 @@ from captionrl.networks.first_order import refuse_second_derivative
 from captionrl.runtime.products import compute_dtype, input_gradient, linear
 
 
-class Notes:
+class StepRecords:
     """Each step's input and the gradient of its output, in the backward pass that is running.
 
-    A pass that does not ask for this layer's weights, or that fails, leaves notes which the next must not count.
+    A pass that fails, or that needs no gradient for this layer's weights, leaves records. The next pass drops them.
     """
 
     def __init__(self) -> None:
@@ -29,9 +30,9 @@ class Notes:
 
     def add(self, inputs: Tensor, output_gradient: Tensor) -> None:
         refuse_second_derivative()
-        running = torch._C._current_graph_task_id()  # torch.utils.checkpoint tells passes apart in the same way
-        if running != self.backward_pass:
-            self.steps, self.backward_pass = [], running
+        current_pass = torch._C._current_graph_task_id()  # torch.utils.checkpoint tells passes apart in the same way
+        if current_pass != self.backward_pass:
+            self.steps, self.backward_pass = [], current_pass
         self.steps.append((inputs, output_gradient))
 
     def take(self) -> tuple[Tensor, Tensor]:
@@ -41,8 +42,8 @@ class Notes:
 
 
 class _Tape(NamedTuple):
-    notes: Notes
-    link: Tensor  # empty; every step takes it as an input, which orders `_Gather` after them
+    records: StepRecords
+    link: Tensor  # an empty input of every step, so that autograd runs `_WeightGradients` after all of them
     weight: Tensor  # detached, and cast once for all steps
     bias: Tensor | None
 
@@ -58,10 +59,10 @@ class StepLinear(nn.Linear):
         return _LinearStep.apply(inputs.to(self.tape.weight.dtype), self.tape.link, self.tape)
 
     def open_tape(self) -> None:
-        notes = Notes()
+        records = StepRecords()
         weight = self.weight.detach().to(compute_dtype(self.weight))
         bias = None if self.bias is None else self.bias.detach().to(weight.dtype)
-        self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, self.bias), weight, bias)
+        self.tape = _Tape(records, _WeightGradients.apply(self, records, self.weight, self.bias), weight, bias)
 
     def gradients(self, inputs: Tensor, output_gradients: Tensor) -> tuple[Tensor, Tensor | None]:
         return output_gradients.T @ inputs, None if self.bias is None else output_gradients.sum(0)
@@ -78,8 +79,8 @@ class StepEmbedding(nn.Embedding):
         return _EmbeddingStep.apply(words, self.tape.link, self.tape)
 
     def open_tape(self) -> None:
-        notes = Notes()
-        self.tape = _Tape(notes, _Gather.apply(self, notes, self.weight, None), self.weight.detach(), None)
+        records = StepRecords()
+        self.tape = _Tape(records, _WeightGradients.apply(self, records, self.weight, None), self.weight.detach(), None)
 
     def gradients(self, words: Tensor, output_gradients: Tensor) -> tuple[Tensor, None]:
         return torch.zeros_like(self.weight).index_add_(0, words, output_gradients), None
@@ -101,39 +102,39 @@ def shared_weight_gradients(network: nn.Module) -> Iterator[None]:
             layer.tape = None
 
 
-class _Gather(torch.autograd.Function):
+class _WeightGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: nn.Module, notes: Notes, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.layer, ctx.notes = layer, notes
+    def forward(ctx: Any, layer: nn.Module, records: StepRecords, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.layer, ctx.records = layer, records
         return weight.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.layer.gradients(*ctx.notes.take())
+        return None, None, *ctx.layer.gradients(*ctx.records.take())
 
 
 class _LinearStep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, link: Tensor, tape: _Tape) -> Tensor:
-        ctx.notes = tape.notes
+        ctx.records = tape.records
         ctx.save_for_backward(inputs, tape.weight)
         return linear(inputs, tape.weight, tape.bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
         inputs, weight = ctx.saved_tensors
-        ctx.notes.add(inputs.detach(), gradient)
+        ctx.records.add(inputs.detach(), gradient)
         return input_gradient(gradient, weight) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _EmbeddingStep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, words: Tensor, link: Tensor, tape: _Tape) -> Tensor:
-        ctx.notes = tape.notes
+        ctx.records = tape.records
         ctx.save_for_backward(words)
         return tape.weight.index_select(0, words)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.notes.add(ctx.saved_tensors[0], gradient)
+        ctx.records.add(ctx.saved_tensors[0], gradient)
         return None, None, None

@@ -38,12 +38,14 @@ class Att2in(Decoder):
     def step(self, memory: Attended, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         width, (hidden, cell) = self.settings.width, state
         context, weights = self.attention(memory, rows, hidden)
-        switches, pair = self.gates(torch.cat([self.embed(words), hidden], 1)).split([3 * width, 2 * width], 1)
-        seen, to_output = self.context(context), 0
+        gates = self.gates(torch.cat([self.embed(words), hidden], 1))
+        gate_logits, maxout_inputs = gates.split([3 * width, 2 * width], 1)
+        from_context, to_output = self.context(context), 0
         if self.everywhere:
-            to_switches, seen, to_output = seen.split([3 * width, 2 * width, width], 1)
-            switches = switches + to_switches
-        hidden, cell = lstm_update(switches, torch.maximum(*(pair + seen).chunk(2, 1)), cell)
+            to_gates, from_context, to_output = from_context.split([3 * width, 2 * width, width], 1)
+            gate_logits = gate_logits + to_gates
+        candidate = torch.maximum(*(maxout_inputs + from_context).chunk(2, 1))
+        hidden, cell = lstm_update(gate_logits, candidate, cell)
         return Step(self.dropout(hidden + to_output), (hidden, cell), {GRID: weights})
 
 

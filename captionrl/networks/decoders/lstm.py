@@ -32,7 +32,7 @@ class CnnRnn(Decoder):
 
 
 class FedLstm(Decoder):
-    """The image is an input at every step, which learns far more from a few thousand images at the same price."""
+    """The image is an input at every step. On a few thousand images this learns far more, for the same compute."""
 
     levels = (POOLED,)
 

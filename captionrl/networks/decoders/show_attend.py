@@ -44,10 +44,11 @@ class SoftAttention(Decoder):
 
 
 class HardAttention(SoftAttention):
-    """Looks at one place: drawn in training, the likeliest otherwise. The gradient passes straight through."""
+    """Attends to one region: sampled in training, else the most likely. It uses the straight-through gradient."""
 
     def focus(self, weights: Tensor) -> Tensor:
         with torch.no_grad():
-            race = weights / torch.empty_like(weights).exponential_() if self.training else weights
-            chosen = torch.zeros_like(weights).scatter_(1, race.argmax(1, keepdim=True), 1)
+            # Dividing probabilities by exponential noise and taking the argmax samples from them (Gumbel-max).
+            scores = weights / torch.empty_like(weights).exponential_() if self.training else weights
+            chosen = torch.zeros_like(weights).scatter_(1, scores.argmax(1, keepdim=True), 1)
         return chosen + (weights - weights.detach())

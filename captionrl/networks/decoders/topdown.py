@@ -46,8 +46,8 @@ class TopDown(Decoder):
     def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         word, (h1, c1, h2, c2) = self.embed(words), state
         h1, c1 = self.attention_lstm([h2, word], h1, c1, fixed=rows.of(memory.mean_gates))
-        looks = [attend(level, rows, h1) for attend, level in zip(self.attention, memory.levels, strict=True)]
-        contexts, weights = zip(*looks, strict=True)
+        attended = [attend(level, rows, h1) for attend, level in zip(self.attention, memory.levels, strict=True)]
+        contexts, weights = zip(*attended, strict=True)
         h2, c2 = self.language_lstm([*contexts, h1], h2, c2)
         output = self.deep_output(torch.cat([word, h2, *contexts], 1)) if self.deep_output else h2
         return Step(self.dropout(output), (h1, c1, h2, c2), dict(zip(self.levels, weights, strict=True)))

@@ -16,8 +16,8 @@ from captionrl.networks.rows import ActiveCaptions, Packed, State
 from captionrl.networks.stepwise import StepLinear
 
 
-class Seen(NamedTuple):
-    """An image as one block attends to it. The pooled feature is the first of the K places."""
+class ImageKeysValues(NamedTuple):
+    """One block's cross-attention keys and values for an image. The pooled feature is the first of the K regions."""
 
     keys: Tensor  # (B, heads, K, d)
     values: Tensor
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
 
 class Memory(NamedTuple):
     pooled: Tensor  # (B, H), added to every word
-    blocks: list[Seen]
+    blocks: list[ImageKeysValues]
 
 
 class Block(nn.Module):
@@ -40,22 +40,30 @@ class Block(nn.Module):
         self.widen, self.narrow = StepLinear(width, 2 * width), StepLinear(2 * width, width)
         self.dropout = Dropout(settings.dropout)
 
-    def see(self, places: Tensor, mask: Tensor | None) -> Seen:
-        keys, values = self.image_in(places).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
-        return Seen(keys * keys.shape[-1] ** -0.5, values, mask)
+    def project_image(self, regions: Tensor, mask: Tensor | None) -> ImageKeysValues:
+        keys, values = self.image_in(regions).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
+        return ImageKeysValues(keys * keys.shape[-1] ** -0.5, values, mask)
 
     def forward(
-        self, x: Tensor, read: Callable[[Tensor], Tensor], seen: Seen, rows: ActiveCaptions
+        self, x: Tensor, self_attention: Callable[[Tensor], Tensor], image: ImageKeysValues, rows: ActiveCaptions
     ) -> tuple[Tensor, Tensor]:
-        """(N, H) tokens, and the weights (B, heads, captions, K) on the image. `read` attends to the words so far."""
-        x = x + self.dropout(self.words_out(read(self.words_in(self.norms[0](x)).view(len(x), 3, self.heads, -1))))
-        queries = rows.to_images(self.image_query(self.norms[1](x)), len(seen.keys))
-        scores = queries.unflatten(2, (self.heads, -1)).transpose(1, 2) @ seen.keys.mT
-        if seen.mask is not None:
-            scores = scores.masked_fill(~seen.mask[:, None, None], -torch.inf)
+        """The new (N, H) tokens, and the attention weights (B, heads, captions, K) on the image.
+
+        `self_attention` takes each token's query, key and value, and attends to the words so far.
+        """
+        projected = self.words_in(self.norms[0](x)).view(len(x), 3, self.heads, -1)
+        x = x + self.dropout(self.words_out(self_attention(projected)))
+
+        queries = rows.to_images(self.image_query(self.norms[1](x)), len(image.keys))
+        scores = queries.unflatten(2, (self.heads, -1)).transpose(1, 2) @ image.keys.mT
+        if image.mask is not None:
+            scores = scores.masked_fill(~image.mask[:, None, None], -torch.inf)
         weights = scores.softmax(3)
-        x = x + self.dropout(self.image_out(rows.from_images((weights @ seen.values).transpose(1, 2).flatten(2))))
-        return x + self.dropout(self.narrow(self.widen(self.norms[2](x)).relu())), weights
+        context = rows.from_images((weights @ image.values).transpose(1, 2).flatten(2))
+        x = x + self.dropout(self.image_out(context))
+
+        feed_forward = self.narrow(self.widen(self.norms[2](x)).relu())
+        return x + self.dropout(feed_forward), weights
 
 
 class Transformer(Decoder):
@@ -74,9 +82,9 @@ class Transformer(Decoder):
 
     def encode(self, features: Features) -> Memory:
         pooled, (grid, mask) = self.pooled(features).vectors, self.grid(features)
-        places = self.image_norm(torch.cat([pooled, grid], 1))
+        regions = self.image_norm(torch.cat([pooled, grid], 1))
         mask = None if mask is None else F.pad(mask, (1, 0), value=True)
-        return Memory(pooled[:, 0], [block.see(places, mask) for block in self.blocks])  # type: ignore[operator]
+        return Memory(pooled[:, 0], [block.project_image(regions, mask) for block in self.blocks])  # type: ignore[operator]
 
     def start(self, memory: Memory, rows: ActiveCaptions) -> State:
         """Each block's keys and values of the words so far, (N, heads, t, d)."""
@@ -84,33 +92,38 @@ class Transformer(Decoder):
         return (memory.blocks[0].keys.new_zeros(len(rows), heads, 0, size),) * (2 * len(self.blocks))
 
     def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
-        earlier, cache = iter(state), list[Tensor]()
+        old_cache, new_cache = iter(state), list[Tensor]()
 
-        def read(projected: Tensor) -> Tensor:
+        def self_attention(projected: Tensor) -> Tensor:
             query, *new = projected[..., None, :].unbind(1)
-            keys, values = (torch.cat([next(earlier), part], 2) for part in new)
-            cache.extend((keys, values))
+            keys, values = (torch.cat([next(old_cache), part], 2) for part in new)
+            new_cache.extend((keys, values))
             return F.scaled_dot_product_attention(query, keys, values).flatten(1)
 
-        output, weights = self._run(memory, rows, words, words.new_full((1,), state[0].shape[2]), read)
-        return Step(output, tuple(cache), {GRID: rows.from_images(weights.detach().mean(1))[:, 1:]})
+        output, weights = self._run(memory, rows, words, words.new_full((1,), state[0].shape[2]), self_attention)
+        return Step(output, tuple(new_cache), {GRID: rows.from_images(weights.detach().mean(1))[:, 1:]})
 
     def outputs(self, features: Features, captions: Tensor, packed: Packed) -> Tensor:
-        """All positions at once, since given words need not wait for each other."""
+        """Teacher forcing: all the words are given, so all positions are computed at once."""
 
-        def read(projected: Tensor) -> Tensor:
+        def self_attention(projected: Tensor) -> Tensor:
             queries, keys, values = packed.unpack(projected).permute(2, 0, 3, 1, 4)
             attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
             return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
 
         rows, positions = ActiveCaptions.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
-        return self._run(self.encode(features), rows, packed.pack(last_words(captions)), positions, read)[0]
+        return self._run(self.encode(features), rows, packed.pack(last_words(captions)), positions, self_attention)[0]
 
     def _run(
-        self, memory: Memory, rows: ActiveCaptions, words: Tensor, positions: Tensor, read: Callable[[Tensor], Tensor]
+        self,
+        memory: Memory,
+        rows: ActiveCaptions,
+        words: Tensor,
+        positions: Tensor,
+        self_attention: Callable[[Tensor], Tensor],
     ) -> tuple[Tensor, Tensor]:
         angles = positions[:, None] * self.frequencies
         x = self.embed(words) + torch.cat([angles.sin(), angles.cos()], 1) / 2 + rows.of(memory.pooled)
-        for block, seen in zip(self.blocks, memory.blocks, strict=True):
-            x, weights = block(x, read, seen, rows)
+        for block, image in zip(self.blocks, memory.blocks, strict=True):
+            x, weights = block(x, self_attention, image, rows)
         return self.dropout(self.output_norm(x)), weights
