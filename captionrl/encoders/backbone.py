@@ -24,7 +24,7 @@ class TimmBackbone(nn.Module):
         self.depths = _depths(model) if self.has_head else {}
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Pooled (B, D), and two depths as (B, D, H, W), the deeper first."""
+        """The pooled feature (B, D), and two feature maps (B, D, H, W) with the deeper one first."""
         if self.has_head:
             final, (fine, grid) = self.model.forward_intermediates(pixels, **self.depths)
             return self.model.forward_head(final, pre_logits=True), grid, fine
@@ -33,11 +33,16 @@ class TimmBackbone(nn.Module):
 
 
 def _depths(model: Any) -> dict[str, Any]:
-    """The last two stages. A plain transformer has blocks instead, and its last two are nearly alike."""
-    blocks = [stage["reduction"] for stage in model.feature_info]
-    if len(set(blocks)) > 1:
+    """Which two feature maps to take: those of the last two stages.
+
+    A plain vision transformer has blocks instead of stages. Its last two blocks are nearly alike, so the first map
+    comes from two thirds of the way up.
+    """
+    strides = [stage["reduction"] for stage in model.feature_info]
+    if len(set(strides)) > 1:
         return {"indices": [-2, -1]}
-    return {"indices": [2 * len(blocks) // 3 - 1, -1], "norm": True}  # unnormalised, a few tokens dwarf the rest
+    # Without the final norm, a few tokens are far larger than all the others.
+    return {"indices": [2 * len(strides) // 3 - 1, -1], "norm": True}
 
 
 def _create(name: str, weights: str | None, **options: Any) -> Any:

@@ -25,31 +25,32 @@ ImageSource = Path | Image.Image
 class Encoder(nn.Module):
     def __init__(self, spec: EncoderSpec) -> None:
         super().__init__()
-        own: dict[str, Any]
+        defaults: dict[str, Any]
         if spec.name == PATCHES:
             self.backbone: nn.Module = PatchStatistics()
-            size, own = 64, {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "interpolation": "bilinear"}
+            size, defaults = 64, {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0), "interpolation": "bilinear"}
         else:
             self.backbone = backbone = TimmBackbone(spec.name, spec.weights, spec.image_size)
-            size, own = backbone.image_size, backbone.data_config
+            size, defaults = backbone.image_size, backbone.data_config
         self.size = spec.image_size or size
-        self.interpolation = spec.interpolation or str(own["interpolation"])
-        mean, std = (list(map(float, values)) for values in (spec.mean or own["mean"], spec.std or own["std"]))
+        self.interpolation = spec.interpolation or str(defaults["interpolation"])
+        mean = list(map(float, spec.mean or defaults["mean"]))
+        std = list(map(float, spec.std or defaults["std"]))
         self.spec = replace(spec, image_size=self.size, mean=mean, std=std, interpolation=self.interpolation)
         self.mean = nn.Buffer(torch.tensor(mean)[:, None, None])
         self.std = nn.Buffer(torch.tensor(std)[:, None, None])
         self.backbone.to(memory_format=torch.channels_last)
         self.requires_grad_(False).eval()
-        if spec.image_size and not spec.mean:  # the user's size, which no backbone has yet been run at
+        if spec.image_size and not spec.mean:  # the user chose this size, so check that the backbone accepts it
             try:
                 self(torch.zeros(1, self.size, self.size, 3, dtype=torch.uint8))
             except (RuntimeError, AssertionError) as error:
                 raise UserError(
-                    f"{spec.name} cannot read {self.size} pixels. Set image_size=null for its own."
+                    f"{spec.name} cannot read {self.size} pixels. Set image_size=null for its default size."
                 ) from error
 
     def pixels(self, source: ImageSource) -> Tensor:
-        """(H, W, 3) bytes. Nothing is cropped, since a caption may speak of the image's edges."""
+        """The resized image as (H, W, 3) uint8. It is not cropped, since a caption may mention things at the edges."""
         image = load_image(source).resize((self.size, self.size), Image.Resampling[self.interpolation.upper()])
         return torch.frombuffer(bytearray(image.tobytes()), dtype=torch.uint8).view(self.size, self.size, 3)
 
@@ -69,10 +70,12 @@ class Encoder(nn.Module):
         batch_size = self._batch_size()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             loading: Iterable[Tensor | UserError] = pool.map(self._pixels_or_error, sources[:batch_size])
-            for following in range(batch_size, len(sources) + batch_size, batch_size):
+            for next_start in range(batch_size, len(sources) + batch_size, batch_size):
                 loaded = list(loading)
-                loading = pool.map(self._pixels_or_error, sources[following : following + batch_size])
-                if self.mean.is_cpu:  # the backbone's threads would all wait for the one that lost its core to loading
+                loading = pool.map(self._pixels_or_error, sources[next_start : next_start + batch_size])
+                # Finish loading first: on a CPU, loading takes a core from the backbone, and its other threads would
+                # wait.
+                if self.mean.is_cpu:
                     loading = list(loading)
                 readable = [pixels for pixels in loaded if isinstance(pixels, Tensor)]
                 levels = self(torch.stack(readable)) if readable else {}
@@ -82,7 +85,7 @@ class Encoder(nn.Module):
     def _batch_size(self) -> int:
         if not self.mean.is_cpu:
             return 64
-        # A larger batch makes better products, but loses more than that if its memory is faulted in anew each time.
+        # Larger batches run faster, but only if freed memory is reused. Otherwise page faults cost more than is gained.
         return 32 if allocator.is_kept and self.size <= 256 else 8
 
     def _pixels_or_error(self, source: ImageSource) -> Tensor | UserError:

@@ -28,11 +28,11 @@ class EncoderSpec:
     interpolation: str | None = None
 
     def portable(self) -> EncoderSpec:
-        """With a file of weights known by its contents, wherever it lies."""
+        """A copy that names a weights file by its digest instead of its path, so that the file can be moved."""
         return replace(self, weights=self.weights_digest or self.weights)
 
     def fits(self, asked: EncoderSpec) -> bool:
-        """Whether this is what `asked` comes to once the backbone has filled it in."""
+        """Whether this complete spec matches `asked`, which may leave the transform to the backbone's defaults."""
         if self.name == asked.name == READY:
             return True
         same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))

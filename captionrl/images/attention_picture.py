@@ -20,7 +20,7 @@ FORMATS = ("png", "jpg", "jpeg", "pdf", "svg")
 
 def draw_explanation(image: Path, explanation: Explanation, output: Path) -> None:
     if not explanation.attention:
-        raise UserError("This model's decoder attends to nothing. Use one such as attention, topdown or haf.")
+        raise UserError("This model's decoder has no attention. Use one such as attention, topdown or haf.")
     kind = output.suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise unknown("picture format", kind, FORMATS)
@@ -40,15 +40,15 @@ def explanation_figure(image: Image.Image, explanation: Explanation) -> Figure:
     figure = Figure((max(columns, 3) * PANEL_INCHES, height), layout="constrained")
     figure.suptitle(explanation.caption, parse_math=False, wrap=True)
     for position, token in enumerate(explanation.tokens):
-        band, column = divmod(position, WORDS_PER_ROW)
+        word_row, column = divmod(position, WORDS_PER_ROW)
         for depth, (level, weights) in enumerate(explanation.attention.items()):
             axes = figure.add_subplot(
-                rows, columns, (band * levels + depth) * columns + column + 1, xticks=[], yticks=[]
+                rows, columns, (word_row * levels + depth) * columns + column + 1, xticks=[], yticks=[]
             )
-            looked = weights[position].float().unflatten(0, (math.isqrt(weights.shape[1]), -1))
+            attention_map = weights[position].float().unflatten(0, (math.isqrt(weights.shape[1]), -1))
             axes.imshow(image)
-            shade = looked.new_zeros(*looked.shape, 4)
-            shade[..., 3] = 0.85 * (1 - looked / looked.max())
+            shade = attention_map.new_zeros(*attention_map.shape, 4)
+            shade[..., 3] = 0.85 * (1 - attention_map / attention_map.max())
             axes.imshow(shade.numpy(), extent=axes.images[0].get_extent(), interpolation="bilinear")
             if column == 0:
                 axes.set_ylabel(LEVEL_LABELS.get(level, level), fontsize=9)

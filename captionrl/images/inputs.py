@@ -1,4 +1,4 @@
-"""Turns what Python code holds an image in (bytes, an open file, an array, a tensor) into what an encoder reads."""
+"""Converts an image given as bytes, an open file, an array or a tensor into a path or a PIL image."""
 
 import io
 import os
@@ -105,7 +105,9 @@ def _eight_bit(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind != "f":
-        raise UserError(f"Pixels of type {array.dtype} do not say what white is. Give uint8, or floats from 0 to 1.")
+        raise UserError(
+            f"Pixels of type {array.dtype} have no standard value range. Give uint8, or floats from 0 to 1."
+        )
     if not np.isfinite(array).all():
         raise UserError("The image's pixels hold NaN or infinity.")
     low, high = float(array.min()), float(array.max())

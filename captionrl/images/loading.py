@@ -13,7 +13,8 @@ from captionrl.errors import UserError
 MAX_PIXELS = 250_000_000
 MAX_IMAGE_BYTES = 10**9
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF")
-# HEIC cannot be loaded. It is found all the same, so that a photo is named rather than passed over.
+# HEIC cannot be loaded. It is listed anyway, so that such a photo gets an error message instead of being skipped
+# silently.
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".heic", ".heif", ".avif")
 
 _READABLE = "JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF"
@@ -40,7 +41,7 @@ def load_image(source: Path | Image.Image) -> Image.Image:
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:
-    """The named files and the images below the named folders, each once, with every folder's sorted."""
+    """The given files, and the images below the given folders in sorted order, without duplicates."""
     found: list[Path] = []
     for path in map(Path, paths):
         if path.is_dir():
@@ -62,7 +63,7 @@ def is_image_name(name: str) -> bool:
 def walk(
     root: Path, max_depth: int | None = None, skip: Callable[[str, list[str]], bool] | None = None
 ) -> Iterator[tuple[str, list[str]]]:
-    """Each folder with its sorted file names, less hidden ones. Links are followed, each folder once.
+    """Each folder with its sorted file names, except hidden ones. Follows links, but visits no folder twice.
 
     `skip` gets each subfolder with its file names, and says whether to leave it out with all that is below it.
     """
@@ -112,9 +113,9 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Scales deep grey, which Pillow's own conversion clips at 255."""
+    """Scales a 16- or 32-bit grey image to 8 bits. Pillow's own conversion would clip it at 255."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    # 32-bit modes do not say what white is: take the smallest usual range that holds every value.
+    # 32-bit modes have no fixed value for white, so take the smallest usual range that holds every value.
     ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
     brightest = float(values.max())
     white = next((top for top in ranges if brightest <= top), brightest)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 HELD_OUT = ("val", "test")
-DIGITS = 15  # of a digest, so that it fits a signed 64-bit integer
+DIGITS = 15  # hex digits kept from a digest, so that it fits a signed 64-bit integer
 
 
 def _number(digest: str) -> int:
@@ -36,11 +36,11 @@ class SeenImages:
         return {split: torch.tensor(sorted(numbers), dtype=torch.long) for split, numbers in self.splits.items()}
 
     def splits_of(self, digest: str) -> list[str]:
-        """With "train" first."""
+        """The splits that held this photo, with "train" first."""
         return [split for split in ("train", *HELD_OUT) if _number(digest) in self.splits[split]]
 
     def trained_instead(self, digest: str, split: str) -> bool:
-        """Whether it trained on a photo that is now in this held-out split, and was not in it then."""
+        """Whether the model trained on this photo, which is now in the held-out `split` but was not at the time."""
         splits = self.splits_of(digest)
         return "train" in splits and split not in splits
 

@@ -10,9 +10,10 @@ is_kept = False
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and every step then faults the same pages in again.
+    """Tell glibc to keep freed memory for reuse.
 
-    It holds for the whole process, so commands call it and library code does not.
+    By default it returns each large tensor's memory to the kernel, and every step then pays for the same page faults.
+    The setting affects the whole process, so commands call this and library code does not.
     """
     global is_kept
     if platform.libc_ver()[0] == "glibc":

@@ -16,7 +16,7 @@ from captionrl.errors import UserError
 
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
-    """A failed write names no file, and `torch.save` hides it behind an error of its own."""
+    """Add `path` to the OSError of a failed write, also when `torch.save` has wrapped it in a RuntimeError."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -28,7 +28,7 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A binary file that takes the place of `path` only once it is whole."""
+    """A binary file that replaces `path` only once it is completely written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -43,7 +43,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def refuse_to_overwrite(output: Path, inputs: Iterable[Path], option: str) -> None:
-    """Call it before the work. Links and other spellings of a path count as the file itself."""
+    """Raise if `output` is one of `inputs`, even through a link. Call it before the work starts."""
     if not output.exists():
         return
     status = output.stat()
@@ -53,7 +53,7 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[Path], option: str) -> No
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What killed writers left. The caller knows that nothing else is writing there."""
+    """Delete the temporary files of killed writers. The caller must be sure that nothing else is writing there."""
     for partial in folder.glob(".*.partial"):
         partial.unlink()
 
@@ -64,7 +64,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def is_whole_zip(path: Path) -> bool:
-    """`torch.load` does not check its archive's CRCs. An unchanged file is read only once."""
+    """Check the archive's CRCs, which `torch.load` does not do. An unchanged file is read only once."""
     status = path.stat()
     return _is_whole_zip(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 

@@ -1,7 +1,8 @@
 """Matrix products in the form that runs fastest for a decoder's shapes.
 
-A step has few rows and large weights, so on a CPU its time goes into reading the weights. Cut into blocks of
-consecutive rows, they are read once, in order and by one thread each, and a block stays in that core's cache.
+A decoding step has few input rows and large weights, so on a CPU most of its time goes into reading the weights. We cut
+the weights into blocks of consecutive rows. One thread reads each block, once and in order, and the block stays in that
+core's cache.
 """
 
 import torch
@@ -24,23 +25,23 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
         result = F.linear(inputs, weight, bias)
         return result if out is None else out.copy_(result)
     out = inputs.new_empty(len(inputs), len(weight)) if out is None else out
-    whole = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _bound_by_reading(inputs, weight) else 0
-    if whole:
-        blocks = weight[:whole].unflatten(0, (-1, OUTPUT_BLOCK))
+    blocked_rows = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _is_memory_bound(inputs, weight) else 0
+    if blocked_rows:
+        blocks = weight[:blocked_rows].unflatten(0, (-1, OUTPUT_BLOCK))
         parts = torch.bmm(inputs.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1)
-        torch.add(parts, bias[:whole].view(parts.shape[1:]), out=out[:, :whole].view(parts.shape))
-    if whole < len(weight):
-        torch.addmm(bias[whole:], inputs, weight[whole:].T, out=out[:, whole:])
+        torch.add(parts, bias[:blocked_rows].view(parts.shape[1:]), out=out[:, :blocked_rows].view(parts.shape))
+    if blocked_rows < len(weight):
+        torch.addmm(bias[blocked_rows:], inputs, weight[blocked_rows:].T, out=out[:, blocked_rows:])
     return out
 
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     """`gradient @ weight`."""
-    if not _bound_by_reading(gradient, weight) or len(weight) % SUMMED_BLOCK:
+    if not _is_memory_bound(gradient, weight) or len(weight) % SUMMED_BLOCK:
         return gradient @ weight
     blocks = weight.unflatten(0, (-1, SUMMED_BLOCK))
     return torch.bmm(gradient.unflatten(1, blocks.shape[:2]).transpose(0, 1), blocks).sum(0)
 
 
-def _bound_by_reading(rows: Tensor, weight: Tensor) -> bool:
+def _is_memory_bound(rows: Tensor, weight: Tensor) -> bool:
     return rows.is_cpu and rows.dtype == torch.float32 and len(rows) <= FEW_ROWS and weight.numel() >= MANY_WEIGHTS

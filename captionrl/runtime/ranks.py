@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 
-def _alone() -> bool:
+def _is_single_process() -> bool:
     return not (dist.is_available() and dist.is_initialized())
 
 
 def gather_objects[T](value: T) -> list[T]:
     """Every rank's value, in rank order."""
-    if _alone():
+    if _is_single_process():
         return [value]
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -22,12 +22,12 @@ def gather_objects[T](value: T) -> list[T]:
 
 
 def sum_over_ranks(values: Tensor) -> Tensor:
-    return values if _alone() else _Sum.apply(values)
+    return values if _is_single_process() else _Sum.apply(values)
 
 
 def gather_rows(rows: Tensor, start: int, total: int) -> Tensor:
     """(total, D), where this rank's `rows` begin at `start`. Gradients flow back to the rank that made each row."""
-    return rows if _alone() else sum_over_ranks(F.pad(rows, (0, 0, start, total - start - len(rows))))
+    return rows if _is_single_process() else sum_over_ranks(F.pad(rows, (0, 0, start, total - start - len(rows))))
 
 
 class _Sum(Function):

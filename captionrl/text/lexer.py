@@ -11,12 +11,15 @@ _WORD_SIGNS = re.compile("[\u02c2-\u02ff\u0375\u0384\u0385\u03f6\u055a-\u055f\u0
 _EMOJI_MARKS = re.compile("[\u20d0-\u20ff\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 # pycocoevalcap also lists brackets, but in capitals, which its lower-cased tokens never match.
 _PUNCTUATION = frozenset(["''", "'", "``", "`", ".", "?", "!", ",", ":", "-", "--", "...", ";"])
-# A short cut past the rules for most of any text: spaces, or a word with at most a comma or full stop after it.
+# A fast path that skips the rules for most text: spaces, or a word with at most a comma or full stop after it.
 _PLAIN = re.compile(r" +|([A-Za-z]+)([.,]?)[ \n](?!\.)")
 
 
 class _StandIns(dict[int, str]):
-    """A table for `str.translate`, filled on demand. `re` has no Unicode classes, and listing them takes long."""
+    """A `str.translate` table that maps each non-ASCII letter, mark or digit to one stand-in character of its kind.
+
+    `re` has no Unicode classes such as "any letter". The table is filled on demand, because filling it all is slow.
+    """
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
@@ -43,20 +46,20 @@ def lex(text: str, following: str = "") -> list[str]:
     """The lower-case tokens of `text`, without punctuation. Rules may look ahead into the `following` line."""
     if not text.isprintable():
         text = text.translate(_BREAKS_AS_SPACES)
-    shape = f"{text}\n{following}\n"
-    if not (shape.isascii() and following.isprintable()):
-        shape = shape.translate(_STAND_INS)
+    match_text = f"{text}\n{following}\n"
+    if not (match_text.isascii() and following.isprintable()):
+        match_text = match_text.translate(_STAND_INS)
     tokens = []
     position = 0
     while position < len(text):
-        token, position = _plain_token(shape, position) or _longest_token(text, shape, position)
+        token, position = _plain_token(match_text, position) or _longest_token(text, match_text, position)
         if token and token not in _PUNCTUATION:
             tokens.append(token)
     return tokens
 
 
-def _plain_token(shape: str, position: int) -> tuple[str, int] | None:
-    match = _PLAIN.match(shape, position)
+def _plain_token(match_text: str, position: int) -> tuple[str, int] | None:
+    match = _PLAIN.match(match_text, position)
     if match is None:
         return None
     word = (match[1] or "").lower()
@@ -65,10 +68,10 @@ def _plain_token(shape: str, position: int) -> tuple[str, int] | None:
     return word, match.end()
 
 
-def _longest_token(text: str, shape: str, position: int) -> tuple[str, int]:
+def _longest_token(text: str, match_text: str, position: int) -> tuple[str, int]:
     longest, end, token = position, position + 1, ""  # a character that no rule takes is dropped
     for pattern, spell in RULES:
-        match = pattern.match(shape, position)
+        match = pattern.match(match_text, position)
         if match and match.end() > longest:
             longest, end = match.end(), match.end(pattern.groups)
             token = spell(text[position:end])

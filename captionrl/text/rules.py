@@ -11,7 +11,7 @@ from captionrl.text import abbreviations
 
 LETTER_STAND_IN, MARK_STAND_IN, DIGIT_STAND_IN = "é", "\u0301", "\u0660"
 NO_BREAK_SPACE = "\xa0"
-SPLIT_WORDS = frozenset(["cannot", "gimme", "gonna", "gotta", "lemme", "wanna"])  # after their third letter
+SPLIT_WORDS = frozenset(["cannot", "gimme", "gonna", "gotta", "lemme", "wanna"])  # split after the third letter
 BRACKETS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
 _RESPELT_SIGNS = {
     **BRACKETS,
@@ -21,7 +21,7 @@ _RESPELT_SIGNS = {
 
 
 class Rule(NamedTuple):
-    """If the pattern has a group, that is the token, and the rest only has to follow it."""
+    """If the pattern has a group, the group is the token and the rest is a lookahead. `spell` normalises the token."""
 
     pattern: re.Pattern[str]
     spell: Callable[[str], str]
@@ -115,7 +115,7 @@ _SIGNS = (
     "\u2153-\u215e\u2190-\u2bff\u3001\u3002\u3012\u30fb\uff01-\uff65\uffe0\uffe1\uffe5\uffe6()\\[\\]{}.,;:]"
 )
 
-# The longest match wins, counting what only has to follow the token. Among equals the first one here wins.
+# The longest match wins, including its lookahead. In a tie, the earlier rule wins.
 RULES = (
     _rule(r"(?i:c\+\+|[cf]#)"),
     # Contractions
@@ -191,7 +191,7 @@ RULES = (
     _rule("(?i:&nbsp;)", lambda _: ""),
 )
 
-# Where a rule above reaches over a space, the text on one side of that space matches this.
+# Some rules above match across a space. Whenever one does, the text on one side of that space matches this pattern.
 LOOKS_PAST_SPACE = re.compile(
     r"<"  # a tag
     r"|\d\)?$"  # a fraction or telephone number

@@ -14,7 +14,10 @@ __all__ = ["detokenize", "is_unspaced", "tokenize", "tokenize_all"]
 
 
 def tokenize(text: str) -> list[str]:
-    """The official tokens of one caption, in lower case and without punctuation, if a typical caption follows it."""
+    """The official tokens of one caption, in lower case and without punctuation.
+
+    The last token can depend on the next caption (see `tokenize_all`). This assumes that the next one starts with "A".
+    """
     return lex(_composed(text), following="A ")
 
 
@@ -51,7 +54,7 @@ class _NeedsContext(Exception):
 
 
 class _ChunkTokens(dict[str, list[str]]):
-    """The tokens of what stands between two spaces. Captions repeat these, so the rules run once for each."""
+    """A cache of the tokens of each chunk of text between two spaces. Chunks repeat, so the rules run once for each."""
 
     def __missing__(self, chunk: str) -> list[str]:
         if not chunk.isalpha() and LOOKS_PAST_SPACE.search(chunk):
@@ -68,7 +71,7 @@ _JOINS_NEXT = frozenset(["$", "#", "'t", "y'", "l'", "d'", "j'", "-lrb-", "-lsb-
 
 
 def detokenize(tokens: Sequence[str], by_character: bool = False) -> str:
-    """Tokens as a person would write them. `tokenize` reads that back the same, bar oddities like a final initial."""
+    """Tokens as a person would write them. `tokenize` undoes this, except in rare cases such as a final initial."""
     pieces: list[str] = []
     start = 0  # the first token of the last piece
     for index, token in enumerate(tokens):

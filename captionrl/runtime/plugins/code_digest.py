@@ -17,9 +17,10 @@ from captionrl.runtime.progress import notice
 from captionrl.runtime.settings import require_range
 
 OWN_PACKAGES = ("captionrl", "datamodules", "rewards", "lightning_modules", "experiments")
-MESSAGES = (UserError, unknown, notice, require_range)  # they and the statements that call them change no result
+# These only make messages, so they and the calls to them are left out of the digest.
+MESSAGES = (UserError, unknown, notice, require_range)
 SETTINGS_SUFFIXES = ("Settings", "Config")  # the names of settings dataclasses end in these
-LOOSE = "<statements>"  # a module's top-level code that defines nothing
+TOP_LEVEL_CODE = "<statements>"  # a module's top-level code that defines nothing
 
 
 @dataclass(eq=False)
@@ -46,13 +47,13 @@ class Module:
                     self._add_class(node)
                 case ast.FunctionDef(name) | ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
                     self._add(name, node)
-                case ast.Assign([ast.Tuple(names)]) if all(isinstance(each, ast.Name) for each in names):
-                    for each in names:
-                        self._add(dotted(each)[0], node)
+                case ast.Assign([ast.Tuple(names)]) if all(isinstance(target, ast.Name) for target in names):
+                    for target in names:
+                        self._add(dotted(target)[0], node)
                 case ast.Expr(ast.Constant()) | ast.TypeAlias():
                     pass
                 case _:
-                    self._add(LOOSE, node)
+                    self._add(TOP_LEVEL_CODE, node)
 
     def _add(self, name: str, node: ast.AST) -> Definition:
         definition = self.definitions.setdefault(name, Definition(self, name))
@@ -61,7 +62,10 @@ class Module:
 
     def _add_class(self, node: ast.ClassDef) -> None:
         definition, body, node.body = self._add(node.name, node), node.body, []
-        decorators = [dotted(each.func if isinstance(each, ast.Call) else each)[-1:] for each in node.decorator_list]
+        decorators = [
+            dotted(decorator.func if isinstance(decorator, ast.Call) else decorator)[-1:]
+            for decorator in node.decorator_list
+        ]
         definition.is_settings = node.name.endswith(SETTINGS_SUFFIXES) and ("dataclass",) in decorators
         for item in body:
             match item:
@@ -81,7 +85,7 @@ class Code(NamedTuple):
     definitions: frozenset[Definition]
 
 
-class _Read(NamedTuple):
+class _Analysis(NamedTuple):
     digest: str
     uses: list[Definition]
     syntax: Syntax
@@ -89,7 +93,7 @@ class _Read(NamedTuple):
 
 
 class SourceTree:
-    """Reads the files at once, so that an edit made later never names a result of the code that was imported."""
+    """Our packages' source, read at start-up so that the digest matches the imported code despite later edits."""
 
     def __init__(self, root: Path) -> None:
         self._sources: dict[str, tuple[bytes, str, str]] = {}
@@ -101,15 +105,15 @@ class SourceTree:
                         name = f"{parent}.{file[:-3]}".removesuffix(".__init__")
                         self._sources[name] = (folder / file).read_bytes(), str(folder / file), parent
         self._modules: dict[str, Module] = {}
-        self._reads: dict[Definition, _Read] = {}
+        self._analyses: dict[Definition, _Analysis] = {}
         self._registries: dict[Definition, dict[str, Definition]] = {}
 
     def find(self, objects: Iterable[Any]) -> set[Definition]:
         """The definitions of classes, functions and methods."""
         found = set()
-        for each in objects:
-            top, *members = each.__qualname__.split(".")
-            (owner,), _ = self._resolve(Imported(each.__module__, (top,)))
+        for target in objects:
+            top, *members = target.__qualname__.split(".")
+            (owner,), _ = self._resolve(Imported(target.__module__, (top,)))
             found.add(owner.module.definitions[".".join([owner.name, *members[:1]])])
         return found
 
@@ -118,8 +122,8 @@ class SourceTree:
         return self.find(MESSAGES)
 
     def used_by(self, source: bytes) -> set[Definition]:
-        """What a file from outside takes from our packages."""
-        return set(self._read(Definition(Module(b"", "", ""), "", [ast.parse(source)])).uses)
+        """The definitions in our packages that a user's file uses."""
+        return set(self._analyse(Definition(Module(b"", "", ""), "", [ast.parse(source)])).uses)
 
     def code(
         self,
@@ -128,7 +132,7 @@ class SourceTree:
         chosen: Collection[str] | None = None,
         configured: Collection[Definition] = (),
     ) -> Code:
-        """All that `roots` use, short of `skipped`.
+        """The digest of `roots` and of all that they use, without entering the `skipped` definitions.
 
         Of a registry, only the entries that are `chosen` count, or all if that is None. Of a settings class, only the
         members that the code mentions count, and no field of a `configured` class, whose values the caller knows.
@@ -141,12 +145,12 @@ class SourceTree:
         while waiting:
             definition = waiting.pop()
             if definition not in reached and definition not in skipped:
-                read = self._read(definition)
-                mentions |= read.syntax.mentions
-                reached[definition] = [used for used in self._uses(read, chosen) if used not in skipped]
+                analysis = self._analyse(definition)
+                mentions |= analysis.syntax.mentions
+                reached[definition] = [used for used in self._uses(analysis, chosen) if used not in skipped]
                 waiting += reached[definition]
-                if loose := definition.module.definitions.get(LOOSE):
-                    waiting.append(loose)
+                if top_level_code := definition.module.definitions.get(TOP_LEVEL_CODE):
+                    waiting.append(top_level_code)
                 if definition.is_settings:
                     unmentioned += _settings_members(definition, with_fields=definition not in configured)
                 else:
@@ -154,15 +158,15 @@ class SourceTree:
             if not waiting:
                 waiting = [member for member in unmentioned if member.name.rpartition(".")[2] in mentions]
                 unmentioned = [member for member in unmentioned if member not in waiting]
-        # What each one uses counts too: two modules may define the same name.
-        reads = self._reads
-        lines = [[reads[each].digest, *(reads[used].digest for used in uses)] for each, uses in reached.items()]
+        # Each line includes the digests of what a definition uses, because two modules may define the same name.
+        analyses = self._analyses
+        lines = [[analyses[user].digest, *(analyses[used].digest for used in uses)] for user, uses in reached.items()]
         return Code(value_digest(sorted(lines)), frozenset(mentions), frozenset(reached))
 
-    def _uses(self, read: _Read, chosen: Collection[str] | None) -> Iterator[Definition]:
-        for used in read.uses:
-            if chosen is not None and used not in read.iterated and (entries := self._registry(used)):
-                names = entries.keys() & {*chosen, *read.syntax.subscripts}
+    def _uses(self, analysis: _Analysis, chosen: Collection[str] | None) -> Iterator[Definition]:
+        for used in analysis.uses:
+            if chosen is not None and used not in analysis.iterated and (entries := self._registry(used)):
+                names = entries.keys() & {*chosen, *analysis.syntax.subscripts}
                 yield from (entries[name] for name in sorted(names))
             else:
                 yield used
@@ -188,34 +192,36 @@ class SourceTree:
         return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
     def _is_code(self, module: Module, value: ast.expr) -> bool:
-        named = (each.nodes[0] for node in ast.walk(value) for each in self._look_up(module, dotted(node))[0])
+        named = (
+            definition.nodes[0] for node in ast.walk(value) for definition in self._look_up(module, dotted(node))[0]
+        )
         kinds = ast.Lambda, ast.FunctionDef, ast.ClassDef
         return isinstance(value, ast.Lambda | ast.Name | ast.Attribute | ast.Call) and any(
             isinstance(node, kinds) for node in (*ast.walk(value), *named)
         )
 
-    def _read(self, definition: Definition) -> _Read:
-        if definition not in self._reads:
+    def _analyse(self, definition: Definition) -> _Analysis:
+        if definition not in self._analyses:
             module, messages = definition.module, self._messages
             syntax = Syntax(
                 definition.nodes, module.package, lambda name: not messages.isdisjoint(self._look_up(module, name)[0])
             )
             tokens, uses, iterated = syntax.tokens, list[Definition](), set[Definition]()
-            for place, name in syntax.globals:
+            for token_index, name in syntax.globals:
                 inner = next((imported for bound, imported in syntax.imports if bound == name[0]), None)
                 found, spelling = self._resolve(inner, name[1:]) if inner else self._look_up(module, name)
-                tokens[place] = ".".join(spelling)
+                tokens[token_index] = ".".join(spelling)
                 uses += found
                 if name[-1] in ("values", "items"):
                     iterated.update(found)
-            for bound, imported in syntax.imports:  # these may be used under no name that shows here
+            for bound, imported in syntax.imports:  # an imported name may be used indirectly, so count it as used
                 if imported.attributes or bound == "*":
                     uses += self._resolve(imported)[0]
-            self._reads[definition] = _Read(value_digest([definition.name, tokens]), uses, syntax, iterated)
-        return self._reads[definition]
+            self._analyses[definition] = _Analysis(value_digest([definition.name, tokens]), uses, syntax, iterated)
+        return self._analyses[definition]
 
     def _look_up(self, module: Module, name: Dotted) -> tuple[list[Definition], Dotted]:
-        """The definitions that a global name stands for, and a spelling of it that no way of importing changes."""
+        """The definitions that a global name refers to, and a canonical name that is the same for any import style."""
         if name and name[0] in module.definitions:
             return [module.definitions[name[0]]], name
         if name and name[0] in module.imports:
@@ -235,13 +241,15 @@ class SourceTree:
             return self._look_up(module, name)
         if f"{path}.{name[0]}" in self._sources:
             return self._resolve(Imported(f"{path}.{name[0]}"), name[1:])
-        return [module.definitions[LOOSE]] if LOOSE in module.definitions else [], name
+        return [module.definitions[TOP_LEVEL_CODE]] if TOP_LEVEL_CODE in module.definitions else [], name
 
 
 def _settings_members(settings: Definition, with_fields: bool) -> Iterator[Definition]:
     for member in settings.members:
         is_field = isinstance(member.nodes[0], ast.AnnAssign)
-        if with_fields if is_field else not member.name.endswith(".__post_init__"):  # which only checks
+        is_validation = member.name.endswith(".__post_init__")  # it only checks the values, and changes no result
+        counts = with_fields if is_field else not is_validation
+        if counts:
             yield member
 
 

@@ -23,7 +23,7 @@ _EVENTS = {"open", "os.rename", "os.remove", "shutil.rmtree", "_thread.start_joi
 
 class Access(NamedTuple):
     path: Path  # absolute
-    relative: bool  # the code named it from the working folder
+    relative: bool  # the code gave a path relative to the working folder
     written: bool  # or removed
 
 
@@ -56,7 +56,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """What runs inside is the user's code. So is any function of a USER_MODULE, and any thread that either starts."""
+    """Treat what runs inside as the user's code, like the functions of a USER_MODULE and threads that either starts."""
     _install()
     before, _state.watched = _state.watched, True
     try:
@@ -66,7 +66,7 @@ def watched() -> Iterator[None]:
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes when the file does, even if its time is put back. None for a missing file."""
+    """A value that changes when the file does, even if its mtime is restored. None for a missing file."""
     try:
         status = path.stat()
     except OSError:
@@ -85,7 +85,7 @@ def _library_folders() -> tuple[str, ...]:
     installed += [*site.getsitepackages(), site.getusersitepackages()]
     ours = [Path(__file__).parents[3] / package for package in OWN_PACKAGES]
     folders: tuple[str | Path, ...] = (*SYSTEM_FOLDERS, *installed, *ours)
-    return tuple({f"{each}{os.sep}" for folder in folders for each in (folder, Path(folder).resolve())})
+    return tuple({f"{spelling}{os.sep}" for folder in folders for spelling in (folder, Path(folder).resolve())})
 
 
 @cache
@@ -101,9 +101,10 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     _state.busy = True
     try:
         if event == "open":
-            # A descriptor's opening was reported already, and `tempfile` names only the folder that it writes in.
+            # Skip file descriptors, whose files were reported when they were opened. Skip folders too: `tempfile`
+            # reports only the folder that it writes in.
             if not isinstance(file := arguments[0], int) and not Path(os.fsdecode(file)).is_dir():
-                _report(file, written=_replaces(arguments[2]))
+                _report(file, written=_opens_for_writing(arguments[2]))
         elif event == "_thread.start_joinable_thread":
             if isinstance(thread := getattr(arguments[0], "__self__", None), threading.Thread):
                 _users_threads.add(thread)
@@ -115,8 +116,8 @@ def _hook(event: str, arguments: tuple[Any, ...]) -> None:
         _state.busy = False
 
 
-def _replaces(flags: int) -> bool:
-    """`r+` does not: libraries open data that way which they only read."""
+def _opens_for_writing(flags: int) -> bool:
+    """Mode `r+` does not count, because some libraries use it for data that they only read."""
     return bool(flags & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND))
 
 

@@ -1,4 +1,4 @@
-"""Imports a user's file, with its own copy of each file beside it that it imports: its neighbours."""
+"""Imports a user's file. Each such plug-in gets its own copy of its neighbours: the files beside it that it imports."""
 
 import ast
 import builtins
@@ -53,8 +53,11 @@ def _neighbours(file: Path, source: bytes, folder: Path) -> Iterator[Path]:
 
 
 class Plugin(MetaPathFinder, Loader):
-    """Neighbours keep their plain names, which pickles need. So `sys.modules` holds those of one plug-in at a time,
-    and an import statement in a plug-in first puts that plug-in's own back.
+    """An imported user's file, and the importer of its neighbours.
+
+    Neighbours keep their plain module names, because pickle needs them. Two plug-ins may have neighbours of the same
+    name, so `sys.modules` holds those of one plug-in at a time. An import statement in a plug-in first swaps that
+    plug-in's neighbours back in.
     """
 
     _loaded: ClassVar[dict[Path, Plugin]] = {}
@@ -62,22 +65,25 @@ class Plugin(MetaPathFinder, Loader):
 
     @classmethod
     def of(cls, path: Path) -> Plugin:
-        """Imported anew if it, a neighbour, or a file that they read at import has changed."""
-        listen_always(cls._note_later)
+        """The plug-in at `path`. It is imported again if it, a neighbour, or a file read at import has changed."""
+        listen_always(cls._record_later_read)
         sources, known = read_sources(path), cls._loaded.get(path)
-        if not known or known.sources != sources or not known._reads_hold():
+        if not known or known.sources != sources or not known._read_files_unchanged():
             cls._loaded[path] = cls(path, sources)
         return cls._loaded[path]
 
     @classmethod
     def unused(cls, path: Path) -> Plugin:
-        """Imported anew if it may hold the contents of a file from after its import, and so not open that again."""
+        """Like `of`, but also imported again if it may have read a file since its import.
+
+        It may have cached that file's contents. It would then not open the file again, and we would miss the read.
+        """
         if path in cls._loaded and cls._loaded[path]._read_later:
             del cls._loaded[path]
         return cls.of(path)
 
     @classmethod
-    def _note_later(cls, access: Access) -> None:
+    def _record_later_read(cls, access: Access) -> None:
         if not access.written:
             for plugin in cls._loaded.values():  # the event does not say whose code it was
                 plugin._read_later = True
@@ -95,19 +101,23 @@ class Plugin(MetaPathFinder, Loader):
         sys.modules[name] = self.module = importlib.util.module_from_spec(spec)
         self._activate()
         try:
-            with listening(self._note), watched():
+            with listening(self._record_access), watched():
                 self.exec_module(self.module)
         except Exception as error:
             del sys.modules[name]
             raise UserError(f"Could not import {path}: {type(error).__name__}: {error}") from error
 
-    def _reads_hold(self) -> bool:
+    def _read_files_unchanged(self) -> bool:
         moved = self._working_folder != Path.cwd()
-        return all(stamp(read.path) == was and not (read.relative and moved) for read, was in self.reads.items())
+        return all(
+            stamp(read.path) == old_stamp and not (read.relative and moved) for read, old_stamp in self.reads.items()
+        )
 
-    def _note(self, access: Access) -> None:
+    def _record_access(self, access: Access) -> None:
         if access.written:
-            self.reads = {read: was for read, was in self.reads.items() if not read.path.is_relative_to(access.path)}
+            self.reads = {
+                read: old_stamp for read, old_stamp in self.reads.items() if not read.path.is_relative_to(access.path)
+            }
             self._written.add(access.path)
         elif self._written.isdisjoint([access.path, *access.path.parents]):
             self.reads.setdefault(access, stamp(access.path))
@@ -127,22 +137,23 @@ class Plugin(MetaPathFinder, Loader):
         return spec
 
     def _would_hide(self, neighbour: ModuleSpec) -> bool:
-        """A neighbour yields to a library of its name, and a plain folder to any module."""
+        """Whether the neighbour would shadow a library of its name or, if it is a plain folder, any module."""
         if neighbour.name in OWN_PACKAGES or neighbour.name in sys.stdlib_module_names:
             return True
-        others = (finder.find_spec(neighbour.name, None) for finder in sys.meta_path if finder is not self)
-        other = next(filter(None, others), None)
+        other_specs = (finder.find_spec(neighbour.name, None) for finder in sys.meta_path if finder is not self)
+        other = next(filter(None, other_specs), None)
         if other is None or other.origin == neighbour.origin is not None:
             return False
-        places = [other.origin] if other.origin else other.submodule_search_locations or []
-        return any(map(is_library, places)) or (neighbour.origin is None and other.origin is not None)
+        locations = [other.origin] if other.origin else other.submodule_search_locations or []
+        return any(map(is_library, locations)) or (neighbour.origin is None and other.origin is not None)
 
     def exec_module(self, module: ModuleType) -> None:
         if module is not self.module:
             self._modules[module.__name__] = module
         if file := getattr(module, "__file__", None):
             vars(module).update({USER_MODULE: True, "__builtins__": vars(builtins) | {"__import__": self._import}})
-            # From the source: cached bytecode misses an edit of the same length within a second.
+            # Compile from source, because cached bytecode misses an edit that keeps the length and comes within a
+            # second.
             source = self.sources[Path(file)] if Path(file) in self.sources else Path(file).read_bytes()
             try:
                 exec(compile(source, file, "exec", dont_inherit=True), vars(module))
@@ -162,8 +173,8 @@ class Plugin(MetaPathFinder, Loader):
         Plugin._active = self
         importlib.invalidate_caches()  # a folder's listing may be from before a neighbour was written
         # A script may have imported a neighbour itself, before it was edited, or another file of that name.
-        own = [file.relative_to(self.folder) for file in self.sources if file.is_relative_to(self.folder)]
-        names = {file.parts[0].removesuffix(".py") for file in own[1:]} & sys.modules.keys()
+        source_files = [file.relative_to(self.folder) for file in self.sources if file.is_relative_to(self.folder)]
+        names = {file.parts[0].removesuffix(".py") for file in source_files[1:]} & sys.modules.keys()
         names = {name for name in names if self.find_spec(name, None)}
         self._hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
         sys.modules.update(self._modules)

@@ -1,6 +1,6 @@
 """A digest of a function, class or instance that has no usable source file, as in a notebook.
 
-It covers the code and every value that the code can reach. Libraries count by name, and our own code by its source.
+It covers the code and every value that the code can reach. Library code is hashed by name, and ours by its source.
 """
 
 import copyreg
@@ -37,7 +37,7 @@ from captionrl.runtime.plugins.file_reads import is_library
 from captionrl.runtime.plugins.importing import read_sources
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...), range)
-# What these hold says nothing about a result.
+# The state of these objects cannot change a result, so only their type is hashed.
 STATELESS = (logging.Logger, type(threading.Lock()), type(threading.RLock()), threading.local)
 # Python's own entries in a class, and its records of where the class was written.
 CLASS_BOOKKEEPING = {
@@ -55,7 +55,7 @@ def object_digest(value: object) -> str:
 class _Digester:
     def __init__(self, ancestors: list[int]) -> None:
         self.ancestors = ancestors  # the ids of the objects being described, to end cycles
-        self.done: dict[int, tuple[object, str]] = {}  # the object is kept so that its id stays its own
+        self.done: dict[int, tuple[object, str]] = {}  # keeping the object stops Python from reusing its id
 
     def digest(self, value: Any) -> str:
         if type(value) in PLAIN:
@@ -73,7 +73,7 @@ class _Digester:
         if type(value) in (list, tuple):
             yield from (type(value).__name__, *value)
         elif type(value) is dict:
-            yield from ("dict", *(each for pair in value.items() for each in pair))
+            yield from ("dict", *(key_or_value for pair in value.items() for key_or_value in pair))
         elif isinstance(value, set | frozenset):  # its order differs between processes
             yield from ("set", *sorted(_Digester(self.ancestors).digest(item) for item in value))
         elif isinstance(value, torch.Tensor):
@@ -130,17 +130,22 @@ def _code(code: CodeType) -> Iterator[Any]:
     """Instructions with their arguments' values, which leaves out line numbers, file names and docstrings."""
     yield code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_varnames
     yield code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in ("NOP", "EXTENDED_ARG")]
-    offsets = [each.offset for each in instructions]
+    instructions = [
+        instruction for instruction in dis.get_instructions(code) if instruction.opname not in ("NOP", "EXTENDED_ARG")
+    ]
+    offsets = [instruction.offset for instruction in instructions]
 
-    def place(offset: int) -> int:  # a NOP only keeps a line number, and must not move a jump
+    def instruction_index(offset: int) -> int:  # a NOP only keeps a line number, and must not move a jump
         return bisect_left(offsets, offset)
 
-    for each, following in zip(instructions, [*instructions[1:], None], strict=True):
+    for instruction, following in zip(instructions, [*instructions[1:], None], strict=True):
         if not (following and following.argval in ("__firstlineno__", "__doc__") and following.opname == "STORE_NAME"):
-            yield each.opname, place(each.argval) if each.opcode in dis.hasjump else each.argval
+            yield (
+                instruction.opname,
+                instruction_index(instruction.argval) if instruction.opcode in dis.hasjump else instruction.argval,
+            )
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
-        yield place(entry.start), place(entry.end), place(entry.target)
+        yield instruction_index(entry.start), instruction_index(entry.end), instruction_index(entry.target)
 
 
 def _function(function: FunctionType) -> Iterator[Any]:
@@ -162,17 +167,21 @@ def _function(function: FunctionType) -> Iterator[Any]:
 
 def _globals(code: CodeType, namespace: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The values of the global names that the code reads. Of a module, only the attribute that it takes."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for place, each in enumerate(instructions):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in namespace and each.argval != "__name__":
-            name, value = each.argval, namespace[each.argval]
-            for following in instructions[place + 1 :]:
+    instructions = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
+    for index, instruction in enumerate(instructions):
+        if (
+            instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+            and instruction.argval in namespace
+            and instruction.argval != "__name__"
+        ):
+            name, value = instruction.argval, namespace[instruction.argval]
+            for following in instructions[index + 1 :]:
                 if not (isinstance(value, ModuleType) and following.opname == "LOAD_ATTR"):
                     break
                 name, value = f"{name}.{following.argval}", getattr(value, following.argval, None)
             yield name, value
-        elif each.opname == "IMPORT_NAME" and (source := _imported_source(each.argval)):
-            yield f"import {each.argval}", source
+        elif instruction.opname == "IMPORT_NAME" and (source := _imported_source(instruction.argval)):
+            yield f"import {instruction.argval}", source
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _globals(constant, namespace)
@@ -197,9 +206,9 @@ def _class(kind: type) -> Iterator[Any]:
     yield from (type(kind), kind.__bases__)
     members = vars(kind).items()
     yield {
-        name: each
-        for name, each in members
-        if name not in CLASS_BOOKKEEPING and not isinstance(each, MemberDescriptorType)
+        name: member
+        for name, member in members
+        if name not in CLASS_BOOKKEEPING and not isinstance(member, MemberDescriptorType)
     }
 
 

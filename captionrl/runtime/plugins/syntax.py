@@ -38,7 +38,7 @@ def dotted(node: ast.AST) -> Dotted:
 class Syntax:
     def __init__(self, nodes: Iterable[ast.AST], package: str, is_message: Callable[[Dotted], bool]) -> None:
         self.tokens: list[str] = []
-        self.globals: list[tuple[int, Dotted]] = []  # the names that are not local, and their places in `tokens`
+        self.globals: list[tuple[int, Dotted]] = []  # the names that are not local, and their indices in `tokens`
         self.imports: list[tuple[str, Imported]] = []
         self.mentions: set[str] = set()  # attributes and strings
         self.subscripts: set[str] = set()  # the strings in `table["name"]`
@@ -79,10 +79,10 @@ class Syntax:
             case ast.Lambda():
                 self._visit_function(node.args, node.body)
             case ast.comprehension() | ast.ClassDef():
-                # Their names end with them, so they hide no global from the rest of the function.
-                around, self._locals = self._locals, set()
+                # These have their own scope, so their names shadow no global in the rest of the function.
+                outer_locals, self._locals = self._locals, set()
                 self._visit_fields(node)
-                self._locals = around
+                self._locals = outer_locals
             case ast.AST():
                 self._visit_fields(node)
             case _:
@@ -106,14 +106,14 @@ class Syntax:
     def _visit_function(self, arguments: ast.arguments, body: object) -> None:
         self._visit(arguments)  # defaults are evaluated outside the function
         named = (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs, arguments.vararg, arguments.kwarg)
-        around, self._locals = self._locals, {argument.arg for argument in named if argument}
+        outer_locals, self._locals = self._locals, {argument.arg for argument in named if argument}
         start = len(self.globals)
         self._visit(body)
         if "global" not in self._locals:  # with a `global` statement, an assigned name need not be local
             self.globals[start:] = [
-                (place, name) for place, name in self.globals[start:] if name[0] not in self._locals
+                (token_index, name) for token_index, name in self.globals[start:] if name[0] not in self._locals
             ]
-        self._locals = around
+        self._locals = outer_locals
 
 
 @cache
