@@ -29,7 +29,7 @@ def read_cached(path: Path) -> bytes | None:
 
 
 def write_cached(path: Path, contents: bytes) -> None:
-    with suppress(OSError), atomic_write(path) as file:  # with a read-only cache, the next run only starts later
+    with suppress(OSError), atomic_write(path) as file:  # if the cache is read-only, the next run builds it again
         file.write(contents)
         file.write(hashlib.sha256(contents).digest())
 
@@ -43,5 +43,5 @@ def write_cached_json(path: Path, value: Any) -> None:
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """Changes whenever a file is written. The ctime moves even when the mtime is put back."""
+    """Changes whenever a file is written. The ctime changes even if the mtime is restored."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

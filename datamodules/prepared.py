@@ -1,4 +1,4 @@
-"""A data set that has been read and tokenised, and whose images have their place in a feature store."""
+"""A data set that has been read and tokenised, with the feature store for its images."""
 
 import copy
 from collections.abc import Sequence
@@ -58,13 +58,13 @@ class PreparedData:
 
     @property
     def source(self) -> str:
-        """The `data` setting, in a form that holds from any working folder."""
+        """The `data` setting, with a path made absolute so that it works from any folder."""
         named = self.settings.data in (SCENES, *ARCHIVES)
         return self.settings.data if named else str(existing_path(self.settings.data))
 
     @property
     def encoder(self) -> EncoderSpec:
-        """With its transform, once anything has been extracted."""
+        """The encoder's spec. Once any features have been extracted, it includes the image transform."""
         return replace(self.store.encoder or self.spec, weights=self.spec.weights)
 
     @property
@@ -89,15 +89,15 @@ class PreparedData:
         return SeenImages.of(self.dataset.contents, [image.split for image in self.images])
 
     def as_split_for(self, seen: SeenImages) -> PreparedData:
-        """The data with a trained model's own splits, however its files have been moved or renamed since."""
+        """The data with the splits that a trained model used, even if its files have been moved or renamed since."""
         dataset, splits = self.dataset, [image.split for image in self.images]
-        if "train" in splits:  # a test set that is scored whole has no drawn splits
-            drawn = ("train", *lacking_splits(dataset.given_splits))
+        if "train" in splits:  # a test-only data set has no splits that we chose
+            drawn_splits = ("train", *lacking_splits(dataset.given_splits))
             for image in drawn_from(dataset.given_splits):
-                known = [split for split in seen.splits_of(dataset.contents[image]) if split in drawn]
+                known = [split for split in seen.splits_of(dataset.contents[image]) if split in drawn_splits]
                 splits[image] = known[0] if known else splits[image]
-        trained = [i for i, split in enumerate(splits) if seen.trained_instead(dataset.contents[i], split)]
-        for image in trained:
+        leaked = [i for i, split in enumerate(splits) if seen.trained_instead(dataset.contents[i], split)]
+        for image in leaked:
             splits[image] = "train"
         if splits == [image.split for image in self.images]:
             return self
@@ -105,9 +105,9 @@ class PreparedData:
         data.corpus = self.corpus
         data.images = [replace(image, split=split) for image, split in zip(self.images, splits, strict=True)]
         data.notices = [line for line in self.notices if not line.startswith("The data has no")]
-        if trained:
-            names = first_few([dataset.names[image] for image in trained])
-            data.notices.append(f"Left out {count(len(trained), 'held-out image')} that the model trained on: {names}.")
+        if leaked:
+            names = first_few([dataset.names[image] for image in leaked])
+            data.notices.append(f"Left out {count(len(leaked), 'held-out image')} that the model trained on: {names}.")
         else:
             data.notices.append("The images keep the splits that they had when the model was trained.")
         return data

@@ -20,7 +20,7 @@ class ImageRecord:
 
 @dataclass(slots=True)
 class ImageFiles:
-    """For a reward or a metric that looks at the pictures themselves."""
+    """The image files, for a reward or a metric that needs the pixels and not only the features."""
 
     paths: list[Path]
     digests: list[str]  # of their contents

@@ -40,8 +40,8 @@ def read_annotations(path: Path, predictions: Sequence[Path] = ()) -> Annotation
     notices = [notice for part in parts for notice in part.notices]
     if not any(entry.split for entry in entries):
         split_by_folder(entries, [entry.name for entry in entries])
-    if bare := [entry.name for entry in entries if not entry.captions]:
-        notices.append(f"Left out {count(len(bare), 'image')} with no caption: {first_few(bare)}.")
+    if uncaptioned := [entry.name for entry in entries if not entry.captions]:
+        notices.append(f"Left out {count(len(uncaptioned), 'image')} with no caption: {first_few(uncaptioned)}.")
         entries = [entry for entry in entries if entry.captions]
     if not entries:
         raise UserError(f"{path}: every caption is empty.")
@@ -52,7 +52,7 @@ def read_annotations(path: Path, predictions: Sequence[Path] = ()) -> Annotation
 
 @contextmanager
 def collection_paused() -> Iterator[None]:
-    """COCO makes millions of objects and no cycles. The garbage collector would scan them over and over."""
+    """Pause the garbage collector. Reading COCO makes millions of objects without cycles, and scanning them is slow."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -65,7 +65,8 @@ def collection_paused() -> Iterator[None]:
 def _add_given_splits(part: Annotations, root: Path, is_alone: bool) -> None:
     split = split_in_name(part.files[0], root) if part.files else ""
     if part.entries[0].split:
-        if not is_alone and split == "test" and (stray := next((e for e in part.entries if e.split == "train"), None)):
+        train_entries = (entry for entry in part.entries if entry.split == "train")
+        if not is_alone and split == "test" and (stray := next(train_entries, None)):
             raise UserError(
                 f"{stray.source}: the file's name says test, but a column puts {quote(stray.name)} in the train split. "
                 "Remove that column, or put all splits in one file."
@@ -79,7 +80,7 @@ def _add_given_splits(part: Annotations, root: Path, is_alone: bool) -> None:
 
 
 def _make_ids_unique(entries: list[Entry], root: Path) -> None:
-    """Where each split numbers or names its images afresh, falls back to names, and then to paths from `root`."""
+    """If ids repeat, as when each split numbers its own images, use names. If those repeat, use paths from `root`."""
     if len({str(entry.id) for entry in entries}) == len(entries):
         return
     repeats_names = len({entry.name for entry in entries}) < len(entries)

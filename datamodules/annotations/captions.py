@@ -1,4 +1,4 @@
-"""The captions in one cell or JSON value: text, lists, objects and chat turns, less blanks, flags and markers."""
+"""Extracts the captions from one cell or JSON value, which may be text, a list, an object or chat turns."""
 
 import ast
 import functools
@@ -63,13 +63,13 @@ def truth(value: object) -> bool | None:
 
 @functools.lru_cache(maxsize=64)
 def flag_keys(keys: tuple[object, ...]) -> tuple[int, ...]:
-    """The places of the columns that mark unusable captions, such as VizWiz's `is_rejected`."""
-    return tuple(place for place, key in enumerate(keys) if _FLAG.fullmatch(plain_name(str(key))))
+    """The indices of the columns that mark unusable captions, such as VizWiz's `is_rejected`."""
+    return tuple(index for index, key in enumerate(keys) if _FLAG.fullmatch(plain_name(str(key))))
 
 
 def is_flagged(row: Mapping[str, object]) -> bool:
-    places = flag_keys(tuple(row))
-    return bool(places) and any(truth(list(row.values())[place]) for place in places)
+    flag_indices = flag_keys(tuple(row))
+    return bool(flag_indices) and any(truth(list(row.values())[index]) for index in flag_indices)
 
 
 def captions_in(value: object) -> list[object]:

@@ -38,17 +38,19 @@ def image_column(header: Sequence[str]) -> int | None:
 
 
 def find_columns(header: Sequence[str]) -> Columns | None:
-    """The columns' places, whatever their case and spacing, or None if this is no header."""
+    """The columns' indices, whatever their case and spacing, or None if this is no header."""
     names, image = list(map(plain_name, header)), image_column(header)
     if image is None:
         return None
     # caption_1, caption_2 and captions are of one kind. A log's `message` is not a chat's `messages`.
     kinds = [name if name == "messages" else name.rstrip("0123456789").removesuffix("s") for name in names]
-    for equals in _CAPTION_NAMES:
-        captions = tuple(place for place, kind in enumerate(kinds) if kind in equals)
-        if len({kinds[place] for place in captions}) > 1:
-            rivals = " and ".join(repr(header[place].strip()) for place in captions)
-            raise AmbiguousColumnsError(f"{rivals} could each hold the captions. Rename the right one to 'caption'.")
+    for synonyms in _CAPTION_NAMES:
+        captions = tuple(index for index, kind in enumerate(kinds) if kind in synonyms)
+        if len({kinds[index] for index in captions}) > 1:
+            candidates = " and ".join(repr(header[index].strip()) for index in captions)
+            raise AmbiguousColumnsError(
+                f"{candidates} could each hold the captions. Rename the right one to 'caption'."
+            )
         if captions:
             if names.count(names[image]) > 1:
                 raise AmbiguousColumnsError(f"more than one column is named {header[image].strip()!r}.")

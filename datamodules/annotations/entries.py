@@ -43,7 +43,7 @@ SEVERAL_IMAGES = "Used only the first image of {number} row{s} with several"
 
 
 class NotAnnotationsError(UserError):
-    """The file is of some other kind, so a search through a folder may pass over it."""
+    """The file holds something other than captions, so a search through a folder may skip it."""
 
 
 @dataclass(slots=True)
@@ -127,7 +127,7 @@ class Collector:
         ]
         return Annotations(format_name, [self.path], entries, notices, [self.path], self.titles)
 
-    def _note(self, kind: str, position: int) -> None:
+    def _record_change(self, kind: str, position: int) -> None:
         self.changes.setdefault(kind, []).append(position)
 
     def _caption(self, position: int, value: object) -> str:
@@ -135,23 +135,23 @@ class Collector:
         if not isinstance(value, str):
             if value is not FLAGGED and not is_blank(value):
                 raise self.error(position, f"a caption must be text, not {quote(value)}.")
-            self._note(REJECTED if value is FLAGGED else EMPTY, position)
+            self._record_change(REJECTED if value is FLAGGED else EMPTY, position)
             return ""
         written = value.strip()
         if len(written) > MAX_CAPTION_CHARACTERS:
             raise self.error(position, f"the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
         text = without_markers(written)
         if len(text) < 10 and is_blank(text):
-            self._note(EMPTY, position)
+            self._record_change(EMPTY, position)
             return ""
         if len(text) < len(written):
-            self._note(MARKED, position)
+            self._record_change(MARKED, position)
         return text.replace("\xa0", " ")
 
     def _name(self, position: int, image: object) -> str:
         if isinstance(image, list) and image:  # the views of one study share a report, and a model sees one image
             if len(image) > 1:
-                self._note(SEVERAL_IMAGES, position)
+                self._record_change(SEVERAL_IMAGES, position)
             image = image[0]
         if isinstance(image, dict):  # as Hugging Face's data sets and chat turns give a file
             image = image.get("path") or image.get("url") or image
@@ -167,7 +167,7 @@ def change_notice(kind: str, number: int) -> str:
 
 
 def remove_plain_markers(entries: Sequence[Entry]) -> list[int]:
-    """Takes `start` and `end` off the captions if all of them have both, and returns a position for each."""
+    """Removes `start` and `end` if every caption has both. Returns the position of each changed caption."""
     if len(entries) < 2 or not have_plain_markers(caption for entry in entries for caption in entry.captions):
         return []
     for entry in entries:

@@ -21,15 +21,15 @@ _SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".token")
 
 # The files of published data sets come with others that also hold captions, so they are known by name. Best first.
 _KARPATHY = re.compile(r"dataset_(coco|flickr8k|flickr30k)\.json")
-_KNOWN = (
+_PUBLISHED_NAMES = (
     _KARPATHY,
     re.compile(r"(coco_karpathy|flickr30k)_(train|val|test)\.json"),
     re.compile(r"captions_(train|val)20\d\d\.json"),
     re.compile(r"flickr8k\.token\.txt|results_20130124\.token"),
     re.compile(r"metadata\.(jsonl|csv)"),
 )
-_NEVER = re.compile(r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|~\$).*")
-_LIKELY = re.compile(r".*(caption|annotation|train|val|test).*")
+_IGNORED_NAME = re.compile(r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|~\$).*")
+_LIKELY_NAME = re.compile(r".*(caption|annotation|train|val|test).*")
 _USUAL_WORDS = {"caption", "captions", "annotation", "annotations", "metadata", "references", *SPLIT_WORDS}
 
 
@@ -54,39 +54,41 @@ def read_folder(root: Path, predictions: Sequence[Path] = ()) -> list[Annotation
         sidecars = set(sidecar_names(names).values())
         has_sidecars |= bool(sidecars)
         texts = (name for name in names if name.lower().endswith(_SUFFIXES) and name not in sidecars)
-        candidates += [Path(folder, name) for name in texts if not _NEVER.fullmatch(name.lower())]
+        candidates += [Path(folder, name) for name in texts if not _IGNORED_NAME.fullmatch(name.lower())]
     candidates = [file for file in candidates if not is_among(file, predictions)]
     if published := _read_published(candidates, tree, root):
         return published
 
-    refusals: dict[Path, UserError] = {}
-    tables, results = _read_nearest(candidates, refusals)
-    if tables and all(author_of(part) is Author.PEOPLE and (_is_usual(part) or not has_sidecars) for part in tables):
-        return _passing_over(results, _one_data_set(tables, root), root)
+    errors: dict[Path, UserError] = {}
+    tables, model_outputs = _read_shallowest(candidates, errors)
+    if tables and all(
+        author_of(part) is Author.PEOPLE and (_looks_like_references(part) or not has_sidecars) for part in tables
+    ):
+        return _with_skipped_notice(model_outputs, _one_data_set(tables, root), root)
     if has_sidecars:
-        return _against_sidecars(read_sidecars(root, tree), tables, results, root)
-    if not (tables or results):
-        tables = _read_any(list(refusals), {}, guess=True)
-    elif rivals := _refused_rivals(tables, results, list(refusals)):
-        raise _ambiguous(root, [part.files[0] for part in tables + results] + rivals)
-    if tables or results:
-        return _one_data_set(sorted(tables + results, key=lambda part: candidates.index(part.files[0])), root)
-    if refusals:
-        raise refusals[min(refusals, key=lambda file: not _LIKELY.fullmatch(file.name.lower()))]
+        return _choose_sidecars_or_tables(read_sidecars(root, tree), tables, model_outputs, root)
+    if not (tables or model_outputs):
+        tables = _read_any(list(errors), {}, guess=True)
+    elif unread := _rejected_candidates(tables, model_outputs, list(errors)):
+        raise _ambiguous(root, [part.files[0] for part in tables + model_outputs] + unread)
+    if tables or model_outputs:
+        return _one_data_set(sorted(tables + model_outputs, key=lambda part: candidates.index(part.files[0])), root)
+    if errors:
+        raise errors[min(errors, key=lambda file: not _LIKELY_NAME.fullmatch(file.name.lower()))]
     raise UserError(f"{root}: found no captions here. Add a table with the columns 'image' and 'caption'.")
 
 
 def _read_published(candidates: list[Path], tree: Tree, root: Path) -> list[Annotations]:
-    for pattern in _KNOWN:
+    for pattern in _PUBLISHED_NAMES:
         files = [file for file in candidates if pattern.fullmatch(file.name.lower())]
         if pattern is _KARPATHY and len(files) > 1:  # Karpathy's archive holds all three
             present = {name for names in tree.values() for name in names}
             files = [file for file in files if _first_image(file) in present] or files
-        _require_own_splits(files, root)
+        _require_one_file_per_split(files, root)
         try:
             parts = [read_file(file) for file in files]
         except NotAnnotationsError:
-            if pattern is not _KNOWN[-1]:  # only `metadata` is also a name for files without captions
+            if pattern is not _PUBLISHED_NAMES[-1]:  # only `metadata` is also a name for files without captions
                 raise
             continue
         if parts and not any(author_of(part) in (Author.MODEL, Author.PROBABLY_MODEL) for part in parts):
@@ -94,67 +96,75 @@ def _read_published(candidates: list[Path], tree: Tree, root: Path) -> list[Anno
     return []
 
 
-def _read_nearest(files: list[Path], refusals: dict[Path, UserError]) -> tuple[list[Annotations], list[Annotations]]:
-    """The tables down to the first level that surely holds people's captions, and apart from them, likely results."""
+def _read_shallowest(files: list[Path], errors: dict[Path, UserError]) -> tuple[list[Annotations], list[Annotations]]:
+    """Reads folder levels from the top, and stops after the first level that surely holds human captions.
+
+    Returns the caption tables and, separately, the files that are probably a model's output.
+    """
     tables: list[Annotations] = []
-    results: list[Annotations] = []
+    model_outputs: list[Annotations] = []
     for _, level in groupby(sorted(files, key=lambda file: len(file.parts)), key=lambda file: len(file.parts)):
-        # Below a file of captions, a broken file that is not named like one is none of the data.
-        found = _read_any(list(level), refusals, lenient=bool(tables or results))
+        # Once captions were found higher up, a broken file is skipped unless its name suggests captions.
+        found = _read_any(list(level), errors, lenient=bool(tables or model_outputs))
         authors = [author_of(part) for part in found]
-        series = {_series(part) for part, author in zip(found, authors, strict=True) if author is Author.PEOPLE}
+        series = {_series_key(part) for part, author in zip(found, authors, strict=True) if author is Author.PEOPLE}
         for part, author in zip(found, authors, strict=True):
-            if author is not Author.MODEL:  # `test.json` in the layout of a good `train.json` is no result
-                is_result = author is Author.PROBABLY_MODEL and _series(part) not in series
-                (results if is_result else tables).append(part)
+            # `test.json` is not model output if it has the layout of a good `train.json`.
+            if author is not Author.MODEL:
+                is_result = author is Author.PROBABLY_MODEL and _series_key(part) not in series
+                (model_outputs if is_result else tables).append(part)
         if series:
             break
-    return tables, results
+    return tables, model_outputs
 
 
-def _is_usual(part: Annotations) -> bool:
+def _looks_like_references(part: Annotations) -> bool:
     """`captions_blip.csv` with one caption for each image may be a model's. `captions.csv` is taken to be the data."""
     has_more = any(entry.split or len(entry.captions) > 1 for entry in part.entries)
     return has_more or _USUAL_WORDS.issuperset(words_of(part.files[0].stem))
 
 
-def _refused_rivals(tables: list[Annotations], results: list[Annotations], refused: list[Path]) -> list[Path]:
-    """Refused files that may be the real captions, for which a model's output must not stand in."""
-    words = ("caption", "annotation") if results else ("caption",)
-    named = [file for file in refused if any(word in file.name.lower() for word in words) and file.stat().st_size]
-    images = {feature_key(entry.name) for part in tables + results for entry in part.entries}
-    guessed = _read_any(refused, {}, guess=True)
+def _rejected_candidates(
+    tables: list[Annotations], model_outputs: list[Annotations], rejected: list[Path]
+) -> list[Path]:
+    """Rejected files that may hold the real captions. A model's output must not silently be used instead of them."""
+    words = ("caption", "annotation") if model_outputs else ("caption",)
+    named = [file for file in rejected if any(word in file.name.lower() for word in words) and file.stat().st_size]
+    images = {feature_key(entry.name) for part in tables + model_outputs for entry in part.entries}
+    guessed = _read_any(rejected, {}, guess=True)
     return named + [part.files[0] for part in guessed if any(feature_key(e.name) in images for e in part.entries)]
 
 
-def _against_sidecars(
-    sidecars: Annotations, tables: list[Annotations], results: list[Annotations], root: Path
+def _choose_sidecars_or_tables(
+    sidecars: Annotations, tables: list[Annotations], model_outputs: list[Annotations], root: Path
 ) -> list[Annotations]:
-    """Text files beside the images win over results, but only the user can choose between them and a bare table."""
-    own = {stem_of(entry.name): entry.captions for entry in sidecars.entries if entry.captions}
-    if tables and all(own.get(stem_of(entry.name)) == entry.captions for part in tables for entry in part.entries):
-        return _passing_over(results, _one_data_set(tables, root), root)
-    if not tables and (not results or 2 * len(sidecars.sources) >= len(sidecars.entries)):
-        return _passing_over(results, [sidecars], root)
-    names = first_few([part.files[0].relative_to(root).as_posix() for part in tables + results])
+    """Prefers text files beside the images to model output. If they disagree with a table, the user must choose."""
+    sidecar_captions = {stem_of(entry.name): entry.captions for entry in sidecars.entries if entry.captions}
+    if tables and all(
+        sidecar_captions.get(stem_of(entry.name)) == entry.captions for part in tables for entry in part.entries
+    ):
+        return _with_skipped_notice(model_outputs, _one_data_set(tables, root), root)
+    if not tables and (not model_outputs or 2 * len(sidecars.sources) >= len(sidecars.entries)):
+        return _with_skipped_notice(model_outputs, [sidecars], root)
+    names = first_few([part.files[0].relative_to(root).as_posix() for part in tables + model_outputs])
     raise UserError(
         f"{root}: the captions could be in {names} or in the text files beside the images. "
         "Name the file if you mean it, or else move it out of this folder."
     )
 
 
-def _passing_over(results: list[Annotations], parts: list[Annotations], root: Path) -> list[Annotations]:
-    if results:
-        names = first_few([part.files[0].relative_to(root).as_posix() for part in results])
+def _with_skipped_notice(model_outputs: list[Annotations], parts: list[Annotations], root: Path) -> list[Annotations]:
+    if model_outputs:
+        names = first_few([part.files[0].relative_to(root).as_posix() for part in model_outputs])
         parts[0].notices.insert(0, f"Passed over what looks like a model's output: {names}.")
     return parts
 
 
 def _read_any(
-    files: list[Path], refusals: dict[Path, UserError], guess: bool = False, lenient: bool = False
+    files: list[Path], errors: dict[Path, UserError], guess: bool = False, lenient: bool = False
 ) -> list[Annotations]:
-    """Reads the files that hold captions. A faulty one that may be part of the data is never passed over."""
-    found, refused = [], {}
+    """Reads the files that hold captions. A broken file that may be part of the data raises its error."""
+    found, rejected = [], {}
     for file in files:
         try:
             if not is_split_list(file) and not is_feature_table(file):
@@ -162,19 +172,20 @@ def _read_any(
         except UserError as error:
             may_be_other = lenient or guess or file.suffix.lower() == ".txt"
             if not isinstance(error, NotAnnotationsError) and (
-                _LIKELY.fullmatch(file.name.lower()) or not may_be_other
+                _LIKELY_NAME.fullmatch(file.name.lower()) or not may_be_other
             ):
                 raise
-            refused[file] = error
+            rejected[file] = error
     siblings = {_without_split(part.files[0]) for part in found}
-    for file, refusal in refused.items():
+    for file, rejection in rejected.items():
         if _without_split(file) in siblings:  # `val.csv` beside a good `train.csv`
-            raise refusal
-    refusals |= refused
+            raise rejection
+    errors |= rejected
     return found
 
 
-def _series(part: Annotations) -> tuple[object, ...]:
+def _series_key(part: Annotations) -> tuple[object, ...]:
+    """Equal for files that differ only in their split, such as `train.csv` and `val.csv` with the same columns."""
     return _without_split(part.files[0]), part.titles
 
 
@@ -183,16 +194,16 @@ def _without_split(file: Path) -> tuple[str, ...]:
 
 
 def _one_data_set(parts: list[Annotations], root: Path) -> list[Annotations]:
-    """A file that a model may have written joins others only if it has their layout and lies as deep as they do."""
+    """Checks that the files belong together. Possible model output must match the others' layout and folder depth."""
     files = [part.files[0] for part in parts]
-    _require_own_splits(files, root)
+    _require_one_file_per_split(files, root)
     layouts = {(part.format, frozenset(part.titles), len(part.files[0].parts)) for part in parts}
     if len(layouts) > 1 and any(author_of(part) is not Author.PEOPLE for part in parts):
         raise _ambiguous(root, files)
     return parts
 
 
-def _require_own_splits(files: list[Path], root: Path) -> None:
+def _require_one_file_per_split(files: list[Path], root: Path) -> None:
     """Several files belong together when each has its own split, or each describes its own folder."""
     splits = {split_in_name(file, root) for file in files}
     has_own_split = "" not in splits and len(splits) == len(files)

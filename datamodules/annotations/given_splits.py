@@ -17,7 +17,7 @@ def words_of(name: str) -> list[str]:
 
 
 def split_in_name(file: Path, root: Path) -> str:
-    """The split of `captions_val2017.json` or `train/metadata.csv`. Folders above `root` say nothing."""
+    """The split of `captions_val2017.json` or `train/metadata.csv`. Folders above `root` are ignored."""
     for part in reversed(file.relative_to(root).parts):
         splits = {SPLIT_WORDS[word] for word in words_of(part) if word in SPLIT_WORDS}
         if splits:
@@ -26,7 +26,7 @@ def split_in_name(file: Path, root: Path) -> str:
 
 
 def split_by_folder(entries: Sequence[Entry], paths: Sequence[str]) -> None:
-    """Splits images that lie in folders named train, val and test. Those outside them train.
+    """Takes the splits from folders named train, val and test. Images outside those folders are training images.
 
     COCO's `val2014` does not count: most of it is training data in Karpathy's split.
     """
@@ -73,20 +73,20 @@ def _apply_list(file: Path, annotations: Annotations, by_key: dict[str, list[Ent
         name = normal_name(line)
         if not name or name.startswith("#"):
             continue
-        place = f"{file}, line {number}"
-        entry = _listed_entry(name, by_key.get(feature_key(name), []), place)
+        location = f"{file}, line {number}"
+        entry = _listed_entry(name, by_key.get(feature_key(name), []), location)
         if entry is None:  # it is reported with the other images that have no caption
             annotations.entries.append(Entry(name, name, [], split, file, number))
         elif entry.split in ("", split):
             entry.split = split
         else:
-            raise UserError(f"{place}: {quote(name)} is also in the {entry.split} split.")
+            raise UserError(f"{location}: {quote(name)} is also in the {entry.split} split.")
 
 
-def _listed_entry(name: str, matches: list[Entry], place: str) -> Entry | None:
+def _listed_entry(name: str, matches: list[Entry], location: str) -> Entry | None:
     if len(matches) > 1:
         exact = [entry for entry in matches if entry.name.lower() == name.lower()]
         if len(exact) != 1:
-            raise UserError(f"{place}: {quote(name)} could be {quote(matches[0].name)} or {quote(matches[1].name)}.")
+            raise UserError(f"{location}: {quote(name)} could be {quote(matches[0].name)} or {quote(matches[1].name)}.")
         return exact[0]
     return matches[0] if matches else None

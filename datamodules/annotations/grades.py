@@ -11,26 +11,31 @@ GRADES_FILE = "ExpertAnnotations.txt"
 
 
 class Graded(NamedTuple):
-    image: int  # places in the data set
+    image: int  # an index into the data set's images, as `source` is
     source: int  # the image that the caption was written for
     number: int  # which of that image's captions
     grades: list[int]
 
 
 def read_grades(folder: Path, images: Sequence[ImageRecord]) -> list[Graded]:
-    """Pairs whose caption is one of the image's own references are left out, as is usual: overlap would be perfect."""
+    """The graded pairs. As is usual, a caption that is one of the image's own references is left out."""
     path = next((path for path in sorted(folder.rglob(GRADES_FILE)) if "__MACOSX" not in path.parts), None)
     if path is None:
         raise UserError(f"There is no {GRADES_FILE} in {folder}. Set data to Flickr8k's folder, or data=flickr8k.")
-    place = {PurePosixPath(str(image.id)).name: number for number, image in enumerate(images)}
+    image_index = {PurePosixPath(str(image.id)).name: number for number, image in enumerate(images)}
     pairs = []
     for line_number, line in enumerate(path.read_text("utf-8-sig", errors="replace").splitlines(), 1):
         if not line.strip():
             continue
         try:
-            image, caption, first, *others = line.split()
+            image, caption, first_grade, *more_grades = line.split()
             source, _, number = caption.partition("#")
-            pair = Graded(place[image], place[source], int(number), [int(grade) for grade in (first, *others)])
+            pair = Graded(
+                image_index[image],
+                image_index[source],
+                int(number),
+                [int(grade) for grade in (first_grade, *more_grades)],
+            )
             if not 0 <= pair.number < len(images[pair.source].captions):
                 raise KeyError(caption)
         except KeyError as error:

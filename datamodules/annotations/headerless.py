@@ -1,4 +1,4 @@
-"""Telling the columns of a table without a header by what they hold."""
+"""Guesses the columns of a table without a header from their contents."""
 
 import re
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ def guess_columns(rows: Sequence[Sequence[str]], needs_digits: bool) -> Columns 
     width = len(rows[0]) if rows else 0
     if width < 2 or any(len(row) > width for row in rows):
         return None
-    columns = [[row[place].strip() if place < len(row) else "" for row in rows] for place in range(width)]
-    places = [place for place, cells in enumerate(columns) if not all(map(split_of, cells))]
-    files = [place for place in places if all(map(is_image_name, columns[place]))]
-    sentences = [place for place in places if place not in files and _are_sentences(columns[place])]
-    others = [place for place in places if place not in files + sentences]
-    ids = [place for place in others if not all(cell.isdecimal() for cell in columns[place])]
-    images = files + ids or others
+    columns = [[row[index].strip() if index < len(row) else "" for row in rows] for index in range(width)]
+    candidates = [index for index, cells in enumerate(columns) if not all(map(split_of, cells))]
+    files = [index for index in candidates if all(map(is_image_name, columns[index]))]
+    sentences = [index for index in candidates if index not in files and _are_sentences(columns[index])]
+    remaining = [index for index in candidates if index not in files + sentences]
+    ids = [index for index in remaining if not all(cell.isdecimal() for cell in columns[index])]
+    images = files + ids or remaining
     if len(images) != 1 or len(sentences) != 1 or not (files or _are_ids(columns[images[0]], needs_digits)):
         return None
     return Columns(images[0], (sentences[0],))

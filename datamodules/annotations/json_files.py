@@ -25,7 +25,7 @@ from datamodules.annotations.split_columns import is_split_title, row_splits
 
 
 def read_json(path: Path, guess: bool = True) -> Annotations:
-    """Goes by the content, since JSON Lines are often saved as `.json` and the other way round."""
+    """Detects the format from the content, since JSON Lines are often saved as `.json` and the other way round."""
     text = read_text(path)
     if not text or text.isspace():
         raise NotAnnotationsError(f"{path}: this file is empty.")
@@ -169,18 +169,18 @@ def _read_rows(collector: Collector, rows: list[Row], format_name: str) -> Annot
     if not rows:
         return collector.finish(format_name)
     collector.titles = tuple(rows[0].fields)
-    taken = [collector.titles[place] for place in (layouts[0].image, *layouts[0].captions)]
+    taken = [collector.titles[index] for index in (layouts[0].image, *layouts[0].captions)]
     splits = _splits(collector, [row.position for row in rows], [row.fields for row in rows], taken)
     for row, columns, split in zip(rows, layouts, splits, strict=True):
         values = list(row.fields.values())
-        alias = _own_id(row) if columns.image_id is None else values[columns.image_id]
-        for place in columns.captions:
-            captions = FLAGGED if is_flagged(row.fields) else values[place]
+        alias = _text_id(row) if columns.image_id is None else values[columns.image_id]
+        for index in columns.captions:
+            captions = FLAGGED if is_flagged(row.fields) else values[index]
             collector.add(row.position, values[columns.image], captions, split, row.image_id, alias)
     return collector.finish(format_name)
 
 
-def _own_id(row: Row) -> str | None:
-    """A row's `id`, unless it is a number: that may as well count the rows, and would match the wrong predictions."""
-    own = row.fields.get("id")
-    return own if isinstance(own, str) and not own.isdecimal() else None
+def _text_id(row: Row) -> str | None:
+    """A row's `id`, unless it is a number. A number may be just a row counter, and would match wrong predictions."""
+    row_id = row.fields.get("id")
+    return row_id if isinstance(row_id, str) and not row_id.isdecimal() else None

@@ -23,7 +23,7 @@ class Row:
 def rows_of(document: Any, guess: bool = True) -> tuple[list[Row], str] | None:
     """The rows and the layout's name, or None if the document can only be a single row.
 
-    `guess` also takes keys that name no file for ids, though a list of classes or of settings may look the same.
+    With `guess`, keys that are not file names may be image ids. A list of classes or of settings can look the same.
     """
     if isinstance(document, list):
         return _numbered(document), _LIST
@@ -61,7 +61,7 @@ def _is_id(key: str) -> bool:
 def _is_header(keys: Sequence[str]) -> bool:
     try:
         return find_columns(keys) is not None
-    except AmbiguousColumnsError:  # it is raised again when the rows are read, with their place
+    except AmbiguousColumnsError:  # it is raised again when the rows are read, with the row's position
         return True
 
 
@@ -73,7 +73,7 @@ def _keyed(document: dict[str, Any]) -> list[Row]:
     """Captions, or an object with them, under each image's name or id."""
     rows = _numbered([_keyed_fields(key, value) for key, value in document.items()])
     files = [_file_of(row.fields) for row in rows]
-    if len(set(files)) == len(files):  # else the keys count the rows
+    if len(set(files)) == len(files):  # if files repeat, the keys are row numbers and not image ids
         for row, key, file in zip(rows, document, files, strict=True):
             if file != key and is_image_name(file) and "imageid" not in map(plain_name, row.fields):
                 row.fields["image_id"] = key
@@ -93,8 +93,8 @@ def _keyed_fields(key: str, value: object) -> dict[str, Any]:
 
 
 def _file_of(fields: dict[str, Any]) -> str:
-    place = image_column(list(fields))
-    image = "" if place is None else list(fields.values())[place]
+    index = image_column(list(fields))
+    image = "" if index is None else list(fields.values())[index]
     return str(image[0] if isinstance(image, list) and image else image)
 
 

@@ -42,14 +42,16 @@ def author_of(part: Annotations) -> Author:
         return Author.MODEL
     if any(entry.split for entry in part.entries):
         return Author.PEOPLE
-    has_one_each = all(len(entry.captions) <= 1 for entry in part.entries)
+    one_caption_per_image = all(len(entry.captions) <= 1 for entry in part.entries)
     keys = set(titles) if part.format.startswith("JSON") else set()
-    is_results = has_one_each and (keys == {"image_id", "caption"} or _OUTPUT_NAME.search(name))
+    is_results = one_caption_per_image and (keys == {"image_id", "caption"} or _OUTPUT_NAME.search(name))
     if is_results or _OUR_JSON_START.match(_head(file)):
         return Author.PROBABLY_MODEL
-    is_like_caption_command = (part.format == "TSV" and not titles) or (has_one_each and keys == {"image", "caption"})
+    is_like_caption_command = (part.format == "TSV" and not titles) or (
+        one_caption_per_image and keys == {"image", "caption"}
+    )
     is_named = _DATA_NAME.search(name) or (part.titles and split_in_name(file, file.parent))
-    if is_like_caption_command or (has_one_each and not is_named):
+    if is_like_caption_command or (one_caption_per_image and not is_named):
         return Author.UNKNOWN
     return Author.PEOPLE
 

@@ -29,7 +29,7 @@ def sidecar_names(names: list[str]) -> dict[str, str]:
 
 def read_sidecars(root: Path, tree: dict[str, list[str]]) -> Annotations:
     entries = []
-    strays: list[str] = []
+    without_image: list[str] = []
     sources: list[Path] = []
     marked = 0
     for folder, names in tree.items():
@@ -44,9 +44,13 @@ def read_sidecars(root: Path, tree: dict[str, list[str]]) -> Annotations:
                 marked += len(collector.changes.get(MARKED, ()))
             entries.append(Entry(id_of(name), name, captions, "", root / "*.txt", 1))
         if texts:
-            others = sorted({name for name in names if name.lower().endswith(".txt")} - set(texts.values()))
-            strays += [name for name in others if Path(folder) != root or not is_split_list(root / name)]
-    notices = [f"Skipped {count(len(strays), 'text file')} with no image: {first_few(strays)}."] if strays else []
+            unmatched = sorted({name for name in names if name.lower().endswith(".txt")} - set(texts.values()))
+            without_image += [name for name in unmatched if Path(folder) != root or not is_split_list(root / name)]
+    notices = (
+        [f"Skipped {count(len(without_image), 'text file')} with no image: {first_few(without_image)}."]
+        if without_image
+        else []
+    )
     if marked := marked + len(remove_plain_markers(entries)):
         notices.append(f"{change_notice(MARKED, marked)}.")
     return Annotations("text file beside each image", [], entries, notices, sources)

@@ -12,7 +12,8 @@ type Column = Sequence[object]
 
 _SPLIT_WORD = "|".join(SPLIT_WORDS)
 _SPLIT_TITLE = re.compile(r".*(split|partition|fold$|set$|setname$|phase$).*")
-_ALWAYS_SPLIT = ("split", "partition")  # numbers there are splits too, though we cannot tell which
+# These columns hold splits even as numbers, though we cannot tell which number is which.
+_ALWAYS_SPLIT = ("split", "partition")
 _UNCLEAR_SPLITS = ("eval", "evaluation", "holdout", "heldout", "trainval")
 _VARIED_SPLIT = re.compile(rf"({_SPLIT_WORD})(\d+|[\W_].*|[ab])", re.IGNORECASE)  # val2014, test-dev, testA
 _SPLIT_FLAG = re.compile(rf"(is|in|for)?({_SPLIT_WORD})(set|split|image|img)?")
@@ -26,7 +27,7 @@ def is_split_title(title: str) -> bool:
 def row_splits(collector: Collector, positions: Sequence[int], columns: Mapping[str, Column]) -> list[str]:
     """Each row's split, or "" for none. `columns` are those that hold neither the image nor its captions."""
     titles = [title for title, values in columns.items() if _holds_splits(title, values)]
-    titles = titles or [title for title, values in columns.items() if _hides_splits(title, values)]
+    titles = titles or [title for title, values in columns.items() if _resembles_splits(title, values)]
     splits = [""] * len(positions)
     for title in titles:
         for row, value in enumerate(columns[title]):
@@ -55,7 +56,7 @@ def _disagreement(first: str, second: str) -> str:
     return f"{quote(first)} and {quote(second)} give different splits. Remove the one that you do not mean."
 
 
-def _words(values: Column) -> Counter[str]:
+def _value_counts(values: Column) -> Counter[str]:
     written = Counter(value for value in values if isinstance(value, str))
     words: Counter[str] = Counter()
     for value, number in written.items() if len(written) <= _MOST_SPLIT_SPELLINGS else ():
@@ -65,23 +66,25 @@ def _words(values: Column) -> Counter[str]:
 
 
 def _holds_splits(title: str, values: Column) -> bool:
-    words = _words(values)
+    words = _value_counts(values)
     splits = set(map(split_of, words)) - {""}
     if not splits or is_split_title(title):
         return bool(splits)
-    if words.keys() in ({"train"}, {"valid"}):  # it may as well be the vehicle, or the result of a check
+    # "train" may mean the vehicle, and "valid" may mean that the row passed a check.
+    if words.keys() in ({"train"}, {"valid"}):
         return False
-    # A few other values among split names are slips, which must be named and not hide the split.
+    # A few other values among split names are probably typos. Still treat it as the split column, so that they are
+    # reported.
     unclear = words.keys() & _UNCLEAR_SPLITS
     named = sum(number for word, number in words.items() if split_of(word) or word in unclear)
     return named == words.total() or (len(splits | unclear) > 1 and 2 * named > words.total())
 
 
-def _hides_splits(title: str, values: Column) -> bool:
+def _resembles_splits(title: str, values: Column) -> bool:
     """Whether a column without split names still looks like the split, so that ignoring it could leak test images."""
     if plain_name(title) in _ALWAYS_SPLIT:
         return not all(map(is_blank, values))
-    words = _words(values) if is_split_title(title) else ()
+    words = _value_counts(values) if is_split_title(title) else ()
     return len(words) > 1 and all(_VARIED_SPLIT.fullmatch(word) or word in _UNCLEAR_SPLITS for word in words)
 
 
@@ -94,14 +97,18 @@ def _flags(
         match = _SPLIT_FLAG.fullmatch(plain_name(title))
         if match is None or all(map(is_blank, values)):
             continue
-        odd = next((row for row, value in enumerate(values) if truth(value) is None and not is_blank(value)), None)
-        if odd is None:
+        invalid_row = next(
+            (row for row, value in enumerate(values) if truth(value) is None and not is_blank(value)), None
+        )
+        if invalid_row is None:
             flags[title] = SPLIT_WORDS[match[2]]
         elif match[1] == "is" and not has_names:
-            raise collector.error(positions[odd], f"{quote(title)} is {quote(values[odd])}; write true or false.")
+            raise collector.error(
+                positions[invalid_row], f"{quote(title)} is {quote(values[invalid_row])}; write true or false."
+            )
     if len(flags) == 1:
         (title,) = flags
-        if plain_name(title) == "train":  # beside `car` and `bus`
+        if plain_name(title) == "train":  # probably an object class, like `car` or `bus`
             return {}
         if plain_name(title) in ("valid", "isvalid"):
             if has_names or len(set(map(truth, columns[title]))) == 1:
@@ -117,10 +124,10 @@ def _flags(
 def _flagged_split(
     collector: Collector, position: int, row: int, flags: Mapping[str, str], columns: Mapping[str, Column]
 ) -> str:
-    raised = [title for title in flags if truth(columns[title][row])]
-    if len({flags[title] for title in raised}) > 1:
-        raise collector.error(position, _disagreement(raised[0], raised[1]))
-    if raised:
-        return flags[raised[0]]
-    # A row with no flag trains, unless there is a flag for that: then it is the one split without a flag, or test.
+    true_flags = [title for title in flags if truth(columns[title][row])]
+    if len({flags[title] for title in true_flags}) > 1:
+        raise collector.error(position, _disagreement(true_flags[0], true_flags[1]))
+    if true_flags:
+        return flags[true_flags[0]]
+    # A row with no true flag goes to the first of train, test and val that has no flag column.
     return next((split for split in ("train", "test", "val") if split not in flags.values()), "")

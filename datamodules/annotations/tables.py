@@ -22,7 +22,7 @@ _FIRST_SPACE = re.compile(r"^ *(\S+) +", re.MULTILINE)
 
 
 def read_table(path: Path, guess: bool = True) -> Annotations:
-    """`guess` also reads tables whose columns only their contents tell, which notes and label lists may resemble."""
+    """With `guess`, also reads a table without a header. Notes or lists of labels may be mistaken for one."""
     text = read_text(path)
     try:
         return _read_known_table(path, text)
@@ -33,7 +33,7 @@ def read_table(path: Path, guess: bool = True) -> Annotations:
 
 
 def _read_known_table(path: Path, text: str) -> Annotations:
-    """Passes over titles and notes until a line is a header, or is itself an image with its caption."""
+    """Skips titles and notes until a line is a header, or is itself an image with its caption."""
     collector = Collector(path, "line")
     start, above = 0, (1, "")
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
@@ -76,7 +76,7 @@ def _read_by_contents(path: Path, text: str) -> Annotations | None:
             continue
         sample = [_with_prose_joined(cells) if separator in ",;" else cells for _, cells in first_rows]
         if columns := guess_columns(sample, needs_digits=separator not in "\t|"):
-            header = [f"column {place}" for place in range(1, len(sample[0]) + 1)]
+            header = [f"column {index}" for index in range(1, len(sample[0]) + 1)]
             first_line = first_rows[0][0]
             body = table.split("\n", first_line - 1)[-1]
             return _read_rows(collector, body, first_line, delimiter, header, columns)
@@ -84,7 +84,7 @@ def _read_by_contents(path: Path, text: str) -> Annotations | None:
 
 
 def _with_prose_joined(cells: list[str]) -> list[str]:
-    """The two cells of `id,A dog, running`."""
+    """Joins a caption that was cut at its own commas, so that `id,A dog, running` has two cells."""
     return [cells[0], "".join(cells[1:])] if cells[2:] and all(cell.startswith(" ") for cell in cells[2:]) else cells
 
 
@@ -103,26 +103,26 @@ def _read_rows(
         if not cells or (cells[0].startswith("#") and _is_comment(cells, columns)):
             continue
         if len(cells) != len(header):
-            cells = _fitted(collector, number, cells, delimiter, header, columns)
+            cells = _fit_to_header(collector, number, cells, delimiter, header, columns)
         if cells[columns.image].strip().lstrip("\ufeff").lower() != image_title:  # joined files repeat the header
             numbers.append(number)
             rows.append(cells)
-    others = {
-        title.strip() if header.count(title) == 1 else f"{title.strip()} (column {place + 1})": [r[place] for r in rows]
-        for place, title in enumerate(header)
-        if place != columns.image and place not in columns.captions
+    other_columns = {
+        title.strip() if header.count(title) == 1 else f"{title.strip()} (column {index + 1})": [r[index] for r in rows]
+        for index, title in enumerate(header)
+        if index != columns.image and index not in columns.captions
     }
     names, flags = NumberedNames(collector), flag_keys(tuple(header))
-    for number, cells, split in zip(numbers, rows, row_splits(collector, numbers, others), strict=True):
+    for number, cells, split in zip(numbers, rows, row_splits(collector, numbers, other_columns), strict=True):
         name = names.image(number, cells[columns.image].strip())
         alias = None if columns.image_id is None else cells[columns.image_id]
-        is_flagged = bool(flags) and any(truth(cells[place]) for place in flags)
-        for cell in [cells[place] for place in columns.captions if cells[place]] or [""]:
+        is_flagged = bool(flags) and any(truth(cells[index]) for index in flags)
+        for cell in [cells[index] for index in columns.captions if cells[index]] or [""]:
             collector.add(number, name, FLAGGED if is_flagged else cell, split, alias=alias)
-    # Among names of files, anything else is a total, a footnote or the rest of a broken line.
-    strays = [entry for entry in collector.entries.values() if not _NAMES_A_FILE.search(entry.name)]
-    if 0 < len(strays) < len(collector.entries) / 2:
-        raise collector.error(strays[0].position, f"{quote(strays[0].name)} is not the name of an image file.")
+    # If most rows name a file, any other row is a total, a footnote or the rest of a broken line.
+    non_files = [entry for entry in collector.entries.values() if not _NAMES_A_FILE.search(entry.name)]
+    if 0 < len(non_files) < len(collector.entries) / 2:
+        raise collector.error(non_files[0].position, f"{quote(non_files[0].name)} is not the name of an image file.")
     return collector.finish("TSV" if delimiter == "\t" else "CSV")
 
 
@@ -134,10 +134,10 @@ def _is_comment(cells: list[str], columns: Columns) -> bool:
     return not (is_image_name(name) or name.isdecimal()) and (columns.image == 0 or not name)
 
 
-def _fitted(
+def _fit_to_header(
     collector: Collector, number: int, cells: list[str], delimiter: str, header: list[str], columns: Columns
 ) -> list[str]:
-    """A row with too many or too few cells, mended where it can be read in only one way."""
+    """Repairs a row with too many or too few cells, if it can be read in only one way."""
     last = len(header) - 1
     if len(cells) > len(header):
         # Punctuation in an unquoted sentence is followed by a space; a separator, as a rule, is not.
@@ -169,7 +169,7 @@ def _cells(collector: Collector, line: str, delimiter: str) -> list[str]:
 
 
 def _rows(collector: Collector, text: str, delimiter: str, number: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line and cells, less empty cells at its end.
+    """Each row's line number and cells, without the empty cells at its end.
 
     The csv module will not do: captions that merely start with a quotation mark are common in files that quote
     nothing, and it would take the marks out of them or swallow the rows that follow.

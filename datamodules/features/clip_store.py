@@ -1,4 +1,4 @@
-"""CLIP's scores for a data set's images. Images and references are embedded when first met, and kept on disk."""
+"""CLIP's scores for a data set's images. Images and references are embedded on first use, and kept on disk."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -40,30 +40,33 @@ def extract(
     """Extract this process's share of `images`, by digest. Returns the reason for each one that cannot be read."""
     absent = {digest for level in levels for digest in store.lacking(level, images)}
     lacking = {digest: image for digest, image in images.items() if digest in absent}
-    # Shares follow from the digest, so they do not depend on how far the other ranks have come.
-    mine = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
-    if not mine:
+    # The digest decides which rank extracts an image, so that this does not depend on the other ranks' progress.
+    assigned = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
+    if not assigned:
         return {}
     if spec.name == READY:
-        results = _imported(mine)
+        results = _imported(assigned)
     else:
         encoder = Encoder(spec).to(device)
-        spec, results = encoder.spec, zip(mine, encoder.encode([image.path for image in mine.values()]), strict=True)
+        spec, results = (
+            encoder.spec,
+            zip(assigned, encoder.encode([image.path for image in assigned.values()]), strict=True),
+        )
 
     unreadable: dict[str, str] = {}
     pending: dict[str, dict[str, Tensor]] = {}
     announced = False
-    for digest, result in track(results, "Extracting features", len(mine), quiet=share.rank > 0):
+    for digest, result in track(results, "Extracting features", len(assigned), quiet=share.rank > 0):
         if isinstance(result, UserError):
             unreadable[digest] = str(result)
             continue
-        # The pooled level takes next to no room, and a later recipe would have to run the backbone again for it.
-        # It is written first, so an image that counts as done after a kill has it too.
+        # The pooled level takes very little space, and storing it saves a later recipe from running the backbone.
+        # It is written first, so that even after a kill every image with the other levels has it too.
         pending[digest] = {level: result[level].half() for level in (POOLED, *levels)}
         if not all(vectors.isfinite().all() for vectors in pending[digest].values()):
-            raise UserError(f"The features of {mine[digest].path} are not finite numbers below 65,504.")
+            raise UserError(f"The features of {assigned[digest].path} are not finite numbers below 65,504.")
         if not announced:
-            _check_space(store, pending[digest], len(lacking), say=share.rank == 0)
+            _check_space(store, pending[digest], len(lacking), announce=share.rank == 0)
             announced = True
         if len(pending) == IMAGES_PER_WRITE:
             store.append(spec, pending)
@@ -78,7 +81,7 @@ def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
         yield digests[id(image)], levels_of_regions(torch.tensor(regions))
 
 
-def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int, say: bool) -> None:
+def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int, announce: bool) -> None:
     needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
     store.folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(store.folder).free
@@ -87,5 +90,5 @@ def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int
         raise UserError(
             f"{size}, where {readable_size(free)} is free. Lower grid_size, or set cache_dir to a larger disk."
         )
-    if say:
+    if announce:
         notice(f"{size}.")

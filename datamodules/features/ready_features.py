@@ -33,16 +33,20 @@ def read_features(records: Iterable[ImageRecord]) -> Iterator[tuple[ImageRecord,
     for record in records:
         by_file[record.path].append(record)
     width = None
-    for path, sharing in by_file.items():
+    for path, file_records in by_file.items():
         is_array = path.suffix.lower() in ARRAY_SUFFIXES
         arrays = (
-            ((record, _read_array(path), str(path)) for record in sharing) if is_array else _read_table(path, sharing)
+            ((record, _read_array(path), str(path)) for record in file_records)
+            if is_array
+            else _read_table(path, file_records)
         )
-        for record, array, place in arrays:
-            regions = _as_regions(array, place)
+        for record, array, location in arrays:
+            regions = _as_regions(array, location)
             width = width or regions.shape[1]
             if regions.shape[1] != width:
-                raise UserError(f"{place}: these features have {regions.shape[1]} channels, but others have {width}.")
+                raise UserError(
+                    f"{location}: these features have {regions.shape[1]} channels, but others have {width}."
+                )
             yield record, regions
 
 
@@ -93,7 +97,7 @@ def _read_table(path: Path, records: list[ImageRecord]) -> Iterator[tuple[ImageR
     for number, key, row in _table_rows(path):
         if key not in wanted:
             continue
-        place = f"{path}, line {number}"
+        location = f"{path}, line {number}"
         try:
             # The six-column layout and LXMERT's ten-column one both end with these.
             *_, box_count, _boxes, encoded = row.rstrip().split(b"\t")
@@ -101,8 +105,10 @@ def _read_table(path: Path, records: list[ImageRecord]) -> Iterator[tuple[ImageR
                 encoded = encoded[2:-1]
             array = np.frombuffer(base64.b64decode(encoded, validate=True), "<f4").reshape(int(box_count), -1)
         except ValueError as error:
-            raise UserError(f"{place}: the row is cut short, or does not end in num_boxes, boxes, features.") from error
-        yield wanted.pop(key), array, place
+            raise UserError(
+                f"{location}: the row is cut short, or does not end in num_boxes, boxes, features."
+            ) from error
+        yield wanted.pop(key), array, location
         if not wanted:
             return
     raise UserError(f"{path}: there is no row for the image {next(iter(wanted.values())).id!r}.")
@@ -128,15 +134,15 @@ def _read_array(path: Path) -> np.ndarray:
         raise UserError(f"{path}: the file is damaged, or holds pickled objects, which are never loaded.") from error
 
 
-def _as_regions(array: np.ndarray, place: str) -> np.ndarray:
+def _as_regions(array: np.ndarray, location: str) -> np.ndarray:
     if array.ndim == 4 and len(array) == 1:  # a batch of one
         array = array[0]
     if array.dtype.kind not in "fiu" or not 1 <= array.ndim <= 3 or array.size == 0:
         found = f"{array.dtype} of shape {array.shape}"
-        raise UserError(f"{place}: expected numbers of shape (D,), (regions, D) or (H, W, D), but found {found}.")
+        raise UserError(f"{location}: expected numbers of shape (D,), (regions, D) or (H, W, D), but found {found}.")
     if array.ndim == 3 and array.shape[0] > array.shape[1] == array.shape[2]:  # PyTorch's (D, H, W)
         array = array.transpose(1, 2, 0)
     regions = array.reshape(-1, array.shape[-1]).astype(np.float32, order="C")
     if not np.isfinite(regions).all():
-        raise UserError(f"{place}: the features hold NaN or infinity.")
+        raise UserError(f"{location}: the features hold NaN or infinity.")
     return regions

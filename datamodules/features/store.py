@@ -54,7 +54,7 @@ class FeatureStore:
         return {digest: entry for digest, entry in by_digest.items() if not stored or digest not in stored.rows}
 
     def reader(self, level: str, digests: Mapping[int, str]) -> LevelReader:
-        """A reader of the images that `digests` numbers."""
+        """A reader for the images in `digests`, which maps each image's index to its digest."""
         stored = self._level(level, digests.values())
         if not stored or any(digest not in stored.rows for digest in digests.values()):
             raise damaged_in_use(self.folder)
@@ -78,42 +78,44 @@ class FeatureStore:
                 width = next(levels[level].shape[1] for levels in images.values() if level in levels)
                 stored = self._level_for_writing(encoder, level, width)
                 if new := {digest: levels[level] for digest, levels in images.items() if digest not in stored.rows}:
-                    stored.append({key: np.ascontiguousarray(each.cpu().numpy(), VALUE) for key, each in new.items()})
+                    stored.append(
+                        {key: np.ascontiguousarray(vectors.cpu().numpy(), VALUE) for key, vectors in new.items()}
+                    )
 
     def _level(self, level: str, wanted: Collection[str] | None = None) -> StoredLevel | None:
-        """Up to date. The `wanted` images that it lists, or else all of them, are sound."""
+        """The level as it is on disk now. Checks the `wanted` images, or all if None, and drops damaged ones."""
         width = self._header().get("widths", {}).get(level)
         if width is None:
             return None
-        stored = self._remembered(level, width)
+        stored = self._cached_level(level, width)
         if not (stored.is_current() or stored.load_if_sound()):
             try:
                 with self._lock():
-                    _make_sound(stored)
-            except OSError:  # a read-only store cannot note a check, so each process checks only what it uses
-                _announce(stored, stored.load_unchecked())
-        _announce(stored, stored.check(stored.rows if wanted is None else wanted))
+                    _load_or_repair(stored)
+            except OSError:  # a read-only store cannot record a check, so each process checks only what it uses
+                _report_damage(stored, stored.load_unchecked())
+        _report_damage(stored, stored.check(stored.rows if wanted is None else wanted))
         return stored
 
     def _level_for_writing(self, encoder: EncoderSpec, level: str, width: int) -> StoredLevel:
         header = self._header()
         if not header:
-            self._start_again()
+            self._delete_levels()
             header = {"format": FORMAT_VERSIONS["feature store"], "encoder": asdict(encoder), "widths": {}}
         if header["widths"].get(level) != width:
             header["widths"][level] = width
             write_json(self.folder / "store.json", header | {"checksum": _checksum(header)})
-        stored = self._remembered(level, width)
-        _make_sound(stored)
+        stored = self._cached_level(level, width)
+        _load_or_repair(stored)
         return stored
 
-    def _remembered(self, level: str, width: int) -> StoredLevel:
+    def _cached_level(self, level: str, width: int) -> StoredLevel:
         if level not in self._levels or self._levels[level].width != width:
             self._levels[level] = StoredLevel(self.folder, level, width)
         return self._levels[level]
 
-    def _start_again(self) -> None:
-        """Without store.json, nothing says which transform made the vectors."""
+    def _delete_levels(self) -> None:
+        """For a missing or damaged store.json: without it, we cannot know which transform made the vectors."""
         if files := [path for suffix in SUFFIXES for path in self.folder.glob(f"*.{suffix}")]:
             notice(f"{self.folder / 'store.json'} is damaged, so the store's features are extracted again.")
         for path in files:
@@ -129,23 +131,23 @@ class FeatureStore:
             check_format("feature store", int(header["format"]), self.folder)
             EncoderSpec(**header["encoder"])
             widths_fit = all(isinstance(width, int) and width > 0 for width in header["widths"].values())
-            if widths_fit and header.get("checksum") in (None, _checksum(header)):  # the first stores had none
+            if widths_fit and header.get("checksum") in (None, _checksum(header)):  # older stores have no checksum
                 return header
         return {}
 
 
 def _checksum(header: Mapping[str, Any]) -> str:
-    """A wrong width needs none: the vectors' own checksums show it."""
+    """Covers only the encoder. A wrong width is detected anyway, because the vectors' checksums then fail."""
     return value_digest(header["encoder"])
 
 
-def _make_sound(stored: StoredLevel) -> None:
-    """Under the lock, since files also differ from their note while another process appends."""
+def _load_or_repair(stored: StoredLevel) -> None:
+    """Call it under the lock: while another process appends, the files also differ from their recorded stamps."""
     if not stored.load_if_sound():
-        _announce(stored, stored.repair())
+        _report_damage(stored, stored.repair())
 
 
-def _announce(stored: StoredLevel, damaged: int) -> None:
+def _report_damage(stored: StoredLevel, damaged: int) -> None:
     if damaged:
         level = stored.vectors.with_suffix("")
         notice(f"{level} has damaged features. {damaged:,} of its entries must be extracted again.")

@@ -1,8 +1,8 @@
 """One level of a feature store: its files, and the check that finds damaged images in them.
 
 `LEVEL.f16` holds the vectors. `LEVEL.index` lists the images, and `LEVEL.sums` lists them again with checksums.
-`LEVEL.checked` notes the size and times that the three had when they were last known to be sound, so the vectors are
-read for a check only after something other than a finished append has changed them.
+`LEVEL.checked` records the sizes and times of these three files when they were last known to be undamaged. So the
+vectors are checked again only if something other than a finished append has changed the files.
 """
 
 import json
@@ -36,9 +36,9 @@ class StoredLevel:
         self.vectors, self.index, self.sums, self.checked = (folder / f"{name}.{suffix}" for suffix in SUFFIXES)
         self.width, self.vector_bytes = width, width * VALUE.itemsize
         self.stamps: list[str] = []  # of the files, when they were last read
-        self.check_id = ""  # of the last repair, which may have taken records out
-        self.has_sums = True  # the first stores had no checksums
-        self._hold(np.zeros(0, SUMMED))
+        self.check_id = ""  # identifies the last repair, which may have removed records
+        self.has_sums = True  # older stores have no checksums
+        self._set_records(np.zeros(0, SUMMED))
 
     def records(self, digests: Iterable[str]) -> np.ndarray:
         return np.frombuffer(self.data, SUMMED)[[self.rows[digest] for digest in digests]]
@@ -50,13 +50,13 @@ class StoredLevel:
         """Read the list of images, if the files are as the last writer left them. Only what is new is read."""
         stamps = self._stamps()
         try:
-            check_id, width, noted = json.loads(self.checked.read_bytes())
+            check_id, width, saved_stamps = json.loads(self.checked.read_bytes())
         except OSError, ValueError, TypeError:
             return False
-        if (width, noted) != (self.width, stamps):
+        if (width, saved_stamps) != (self.width, stamps):
             return False
         if check_id != self.check_id:  # a repair has rewritten the list
-            self._hold(np.zeros(0, SUMMED))
+            self._set_records(np.zeros(0, SUMMED))
         self._extend(_read_records(self.sums, SUMMED, len(self.data)))
         self.stamps, self.check_id = stamps, check_id
         return True
@@ -68,11 +68,11 @@ class StoredLevel:
         self.has_sums = self.sums.exists()
         if self.has_sums:
             records = _read_records(self.sums, SUMMED)
-            sound = records["record_crc"] == _record_crcs(records)
+            intact = records["record_crc"] == _record_crcs(records)
         else:
-            records = _widened(listed)
-            sound = _in_sequence(records)
-        self._hold(records[sound])
+            records = _with_checksum_fields(listed)
+            intact = _in_sequence(records)
+        self._set_records(records[intact])
         self.unchecked = set(self.rows)
         return max(len(listed), len(records)) - len(self.rows)
 
@@ -92,7 +92,7 @@ class StoredLevel:
                 damaged += [row] if zlib.crc32(data) != records["vectors_crc"][row] else []
             elif _look_like_features(data, self.width):
                 records["vectors_crc"][row] = zlib.crc32(data)
-            else:  # the damage may reach into the images on either side, by too little to be seen there
+            else:  # also drop both neighbours: the damage may extend into them too slightly to be detected
                 damaged += range(max(row - 1, 0), min(row + 2, len(records)))
         for digest in records["digest"][damaged].astype(str).tolist():
             self.rows.pop(digest, None)
@@ -104,12 +104,12 @@ class StoredLevel:
         damaged = self.load_unchecked() + self.check(self.rows)
         records = self.records(self.rows)
         records["record_crc"] = _record_crcs(records)
-        for path, listed in ((self.sums, records), (self.index, _narrowed(records))):
+        for path, listed in ((self.sums, records), (self.index, _without_checksum_fields(records))):
             with atomic_write(path) as file:
                 file.write(listed.tobytes())
-        self._hold(records)
+        self._set_records(records)
         self.check_id = uuid.uuid4().hex
-        self._note_as_sound()
+        self._save_stamps()
         return damaged
 
     def append(self, images: Mapping[str, np.ndarray]) -> None:
@@ -121,13 +121,13 @@ class StoredLevel:
         added["record_crc"] = _record_crcs(added)
         _write_at(self.vectors, self.end * self.vector_bytes, images.values())
         _write_at(self.sums, len(self.data), [added])
-        _write_at(self.index, len(self.data) // SUMMED.itemsize * RECORD.itemsize, [_narrowed(added)])
+        _write_at(self.index, len(self.data) // SUMMED.itemsize * RECORD.itemsize, [_without_checksum_fields(added)])
         self._extend(added)
-        self._note_as_sound()
+        self._save_stamps()
 
-    def _hold(self, records: np.ndarray) -> None:
+    def _set_records(self, records: np.ndarray) -> None:
         self.data, self.rows, self.unchecked = bytearray(), dict[str, int](), set[str]()
-        self.end, self.check_id = 0, ""  # the end is that of the vectors
+        self.end, self.check_id = 0, ""  # `end` is the number of vectors, where the next append starts
         self._extend(records)
 
     def _extend(self, added: np.ndarray) -> None:
@@ -148,9 +148,9 @@ class StoredLevel:
     def _stamps(self) -> list[str]:
         return [_fresh_stamp(path) for path in (self.vectors, self.index, self.sums)]
 
-    def _note_as_sound(self) -> None:
+    def _save_stamps(self) -> None:
         self.stamps = self._stamps()
-        with naming_failures(self.checked):  # it need not be atomic: a torn note only causes another check
+        with naming_failures(self.checked):  # it need not be atomic: a half-written file only causes another check
             self.checked.write_text(json.dumps([self.check_id, self.width, self.stamps]))
 
 
@@ -163,27 +163,27 @@ def _fresh_stamp(path: Path) -> str:
 
 
 def _read_records(path: Path, kind: np.dtype, offset: int = 0) -> np.ndarray:
-    """A torn last record does not count."""
+    """A half-written last record is ignored."""
     return np.fromfile(path, kind, offset=offset) if path.exists() else np.zeros(0, kind)
 
 
-def _widened(listed: np.ndarray) -> np.ndarray:
+def _with_checksum_fields(listed: np.ndarray) -> np.ndarray:
     records = np.zeros(len(listed), SUMMED)
     records[["digest", "start", "count"]] = listed
     return records
 
 
-def _narrowed(records: np.ndarray) -> np.ndarray:
+def _without_checksum_fields(records: np.ndarray) -> np.ndarray:
     return records[["digest", "start", "count"]].astype(RECORD)
 
 
 def _record_crcs(records: np.ndarray) -> np.ndarray:
-    """Of all that comes before `record_crc` in each record."""
+    """Each record's CRC, over all its fields before `record_crc`."""
     return np.array([zlib.crc32(row) for row in records.view(np.uint8).reshape(-1, SUMMED.itemsize)[:, :-4]], "<u4")
 
 
 def _in_sequence(records: np.ndarray) -> np.ndarray:
-    """Without checksums, a record is trusted if it is well formed and meets the records on either side."""
+    """Without checksums, a record is trusted if it is well formed and leaves no gap to its neighbours."""
     starts, ends = records["start"], records["start"] + records["count"]
     follows = starts == np.append(0, ends)[:-1]
     named = np.array([_DIGEST.fullmatch(digest) is not None for digest in records["digest"].tolist()], bool)

@@ -21,7 +21,7 @@ class LevelReader:
     """
 
     def __init__(self, path: Path, width: int, records: np.ndarray, stamp: str) -> None:
-        """`stamp` is the file's from when these records' vectors were known to be sound."""
+        """`stamp` is the file's stamp from when these records' vectors were last known to be undamaged."""
         self.path, self.width, self.records, self.stamp = path, width, records, stamp
         self.unchecked = np.zeros(len(records), bool)
 

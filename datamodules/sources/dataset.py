@@ -20,12 +20,12 @@ from datamodules.sources.splits import complete_splits
 DEFAULT_CACHE_DIR = "~/.cache/captionrl"
 DEFAULT_SCENE_COUNT = 1000
 _EMPTY_FILE = hashlib.sha256().hexdigest()[:32]
-MAX_MISSING_SHARE = 0.1  # of the training images; more is a wrong folder or half an unpacking, not a few dead links
+MAX_MISSING_SHARE = 0.1  # of the training images; more suggests a wrong folder or an unfinished unpacking
 
 
 @dataclass(slots=True)
 class Survey:
-    """The annotations and what was found for them, before anything missing is judged."""
+    """The annotations and the files found for them. `judge_missing` then decides whether too many are missing."""
 
     annotations: Annotations
     entries: list[Entry]  # those that a split uses
@@ -50,15 +50,15 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None, score
     path = fetch_dataset(data, cache_dir, with_images=features is None) if data in ARCHIVES else existing_path(data)
     with collection_paused():
         survey = survey_data(path, cache_dir, features)
-        whole = scored == ALL or (scored == "test" and all(entry.split == scored for entry in survey.entries))
-        if whole:
+        test_only = scored == ALL or (scored == "test" and all(entry.split == scored for entry in survey.entries))
+        if test_only:
             for entry in survey.entries:
                 entry.split = "test"
         notices, entries = survey.notices + judge_missing(survey), survey.found()
         paths, given = [_path(file) for file in survey.paths if file], [entry.split for entry in entries]
         digests = content_digests(paths, cache_dir)
         contents = photo_contents(entries, paths, digests)
-        if not whole:
+        if not test_only:
             notices += complete_splits(entries, contents)
         images = [ImageRecord(e.id, path, e.captions, e.split) for e, path in zip(entries, paths, strict=True)]
     names, files = [entry.name for entry in entries], survey.annotations.sources
@@ -66,7 +66,7 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None, score
 
 
 def photo_contents(entries: list[Entry], paths: list[Path], digests: list[str]) -> list[str]:
-    """A file's digest stands for its photo, unless the file is a table of many images' features or is empty."""
+    """Each photo's identifier: its file's digest, plus its id if the file is empty or is a table of features."""
     return [
         value_digest([digest, entry.id]) if digest == _EMPTY_FILE or ".tsv" in path.name.lower() else digest
         for entry, path, digest in zip(entries, paths, digests, strict=True)
@@ -104,11 +104,11 @@ def survey_data(path: Path, cache_dir: Path, features: Path | None = None) -> Su
 
 
 def judge_missing(survey: Survey) -> list[str]:
-    """The notice for a few missing training images. Any other gap would change the results, and is an error."""
+    """Returns a notice if a few training images are missing. Raises for any other gap, which would change results."""
     missing = survey.missing()
     if not missing:
         return []
-    lack = "features" if survey.ready_features else "file"
+    missing_kind = "features" if survey.ready_features else "file"
     held_out = [entry for entry in missing if entry.split in ("val", "test")]
     trainable = sum(entry.split in ("train", "") for entry in survey.entries)
     if len(missing) == len(survey.entries):
@@ -118,9 +118,11 @@ def judge_missing(survey: Survey) -> list[str]:
     elif len(missing) > max(1, MAX_MISSING_SHARE * trainable) or len(missing) == trainable:
         fatal, kind, advice = missing, "image", "Add them, or take them out of the annotations."
     else:
-        return [f"Left out {count(len(missing), 'image')} with no {lack}: {first_few([e.name for e in missing])}."]
+        return [
+            f"Left out {count(len(missing), 'image')} with no {missing_kind}: {first_few([e.name for e in missing])}."
+        ]
     names = first_few([entry.name for entry in fatal])
-    raise UserError(f"{survey.root}: found no {lack} for {count(len(fatal), kind)}: {names}. {advice}")
+    raise UserError(f"{survey.root}: found no {missing_kind} for {count(len(fatal), kind)}: {names}. {advice}")
 
 
 _folder_path = functools.lru_cache(maxsize=64)(Path)

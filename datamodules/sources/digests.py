@@ -13,7 +13,7 @@ FILES_PER_TASK = 256
 
 
 def content_digests(paths: Sequence[Path], cache_dir: Path) -> list[str]:
-    """Contents identify the images, so a copied data set keeps its features and its finished stages."""
+    """Each file's digest. Images are identified by it, so a copied data set reuses its features and finished stages."""
     names = [os.fspath(path) for path in paths]
     memo_path = cache_dir / "digests" / f"{value_digest(os.path.commonpath([min(names), max(names)]))}.cache"
     memo: dict[str, list[str]] = read_cached_json(memo_path) or {}

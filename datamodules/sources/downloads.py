@@ -17,7 +17,7 @@ from captionrl.runtime.progress import notice, readable_size
 @dataclass(frozen=True)
 class Archive:
     url: str
-    size: int  # in bytes, roughly: it serves the notice and the check of the disk before the download
+    size: int  # in bytes, roughly; used for the notice and to check for free disk space
     unpacked_size: int
     provides: str  # the file or folder to keep
     holds_images: bool = False
@@ -56,7 +56,7 @@ def missing_archives(name: str, folder: Path, with_images: bool = True) -> list[
 
 
 def fetch_dataset(name: str, cache_dir: Path, with_images: bool = True) -> Path:
-    """The data set's folder, with all that it lacked. Each part appears there whole or not at all."""
+    """Downloads the missing archives, and returns the data set's folder. No archive is left half unpacked there."""
     folder = dataset_folder(name, cache_dir)
     if name == "flickr30k" and with_images and not any(folder.glob("**/*.jpg")):
         raise UserError(
@@ -114,17 +114,17 @@ def _require_space(folder: Path, needed: int) -> None:
 
 def _install(archive: Archive, folder: Path, scratch: Path) -> None:
     zip_path = folder / archive.name
-    is_ours = not zip_path.exists()
-    if is_ours:
+    downloaded_here = not zip_path.exists()
+    if downloaded_here:
         _download(archive, folder, scratch).replace(zip_path)
     try:
         _unpack(archive, zip_path, scratch / "unpacked").replace(folder / archive.provides)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        if is_ours:
+        if downloaded_here:
             zip_path.unlink()
-        advice = "Run the command again." if is_ours else "Delete it, and run the command again."
+        advice = "Run the command again." if downloaded_here else "Delete it, and run the command again."
         raise UserError(f"{zip_path} is incomplete or not the expected archive ({error}). {advice}") from error
-    if is_ours:
+    if downloaded_here:
         zip_path.unlink()
 
 

@@ -14,7 +14,7 @@ from datamodules.annotations.given_splits import split_in_name, words_of
 from datamodules.annotations.model_output import walk_data
 from datamodules.features.ready_features import ARRAY_SUFFIXES, feature_key, is_feature_table, table_keys
 
-# A folder with such a name keeps its images in a neighbour, as COCO's `annotations` and `Flickr8k_text` do.
+# A folder with such a name keeps its images in a sibling folder, as COCO's `annotations` and `Flickr8k_text` do.
 _ANNOTATION_FOLDERS = frozenset(
     ("annotation", "annotations", "caption", "captions", "karpathy", "labels", "metadata", "text")
 )
@@ -30,33 +30,34 @@ def search_roots(data: Path) -> list[Path]:
 def locate_images(entries: list[Entry], root: Path) -> list[str | None]:
     """Each entry's image file, or None.
 
-    A name is a path from its annotation file or from `root`. Where a whole folder of names is not there, the images
-    are taken to have moved, and are looked for anywhere below `root`. One missing image never gets a namesake's file.
+    A name is a path relative to its annotation file or to `root`. If none of a folder's images is there, we assume
+    that they have moved, and search everywhere below `root`. If only some are missing, we do not search: a file of
+    the same name elsewhere could be a different image.
     """
     groups = defaultdict(list)
-    for place, entry in enumerate(entries):
-        groups[entry.source, entry.name[: entry.name.rfind("/") + 1]].append(place)
+    for position, entry in enumerate(entries):
+        groups[entry.source, entry.name[: entry.name.rfind("/") + 1]].append(position)
     paths: list[str | None] = [None] * len(entries)
     listings: dict[str, dict[str, str]] = {}
     moved = []
-    for (source, prefix), places in groups.items():
+    for (source, prefix), positions in groups.items():
         for base in (source.parent, root, source.parent.parent if prefix else root):
             folder = posixpath.normpath(posixpath.join(base.as_posix(), prefix))
             if folder not in listings:
                 listings[folder] = _listing(folder)
-            for place in places:
-                name = entries[place].name[len(prefix) :]
-                paths[place] = listings[folder].get(name) or listings[folder].get(_folded(name))
-            if any(paths[place] for place in places):
+            for position in positions:
+                name = entries[position].name[len(prefix) :]
+                paths[position] = listings[folder].get(name) or listings[folder].get(_normalised(name))
+            if any(paths[position] for position in positions):
                 break
         else:
-            moved += places
+            moved += positions
     if moved:
         index = _index((path for path in _files(root) if is_image_name(path)), by_name=True)
         taken = set(paths)
-        for place in moved:
-            entry = entries[place]
-            paths[place] = _choose(entry, [path for path in _moved_images(entry, index) if path not in taken], root)
+        for position in moved:
+            entry = entries[position]
+            paths[position] = _choose(entry, [path for path in _moved_images(entry, index) if path not in taken], root)
     _require_distinct(entries, paths)
     return paths
 
@@ -69,7 +70,7 @@ def locate_features(entries: list[Entry], where: Path, cache_dir: Path) -> list[
     for table in tables:
         for key in dict.fromkeys(table_keys(Path(table), cache_dir)):
             index.setdefault(key, []).append(table)
-    if _go_by_name(entries, index, where):
+    if _features_use_names(entries, index, where):
         for entry in entries:
             entry.id = entry.name  # the id is all that `read_features` has to find a table's row with
     advice = "Name the right folder or file with features=."
@@ -81,7 +82,7 @@ def locate_features(entries: list[Entry], where: Path, cache_dir: Path) -> list[
     return paths
 
 
-def _folded(name: str) -> str:
+def _normalised(name: str) -> str:
     """Windows and macOS take names to be the same whatever their case, and however their accents are encoded."""
     return unicodedata.normalize("NFC", name).lower()
 
@@ -92,7 +93,7 @@ def _listing(folder: str) -> dict[str, str]:
             paths = {child.name: f"{folder}/{child.name}" for child in children if child.is_file()}
     except OSError, ValueError:
         return {}
-    return {_folded(name): path for name, path in sorted(paths.items())} | paths
+    return {_normalised(name): path for name, path in sorted(paths.items())} | paths
 
 
 def _files(root: Path) -> Iterator[str]:
@@ -106,7 +107,7 @@ def _index(paths: Iterable[str], by_name: bool) -> Index:
     for path in paths:
         folder, name = _last_two(path)
         key = feature_key(stem_of(name))
-        for alias in {key, _folded(name)} if by_name else {key}:
+        for alias in {key, _normalised(name)} if by_name else {key}:
             index.setdefault(alias, []).append(path)
             index.setdefault(f"{folder}/{alias}", []).append(path)  # thousands of folders may each hold a `1.jpg`
     return index
@@ -114,7 +115,7 @@ def _index(paths: Iterable[str], by_name: bool) -> Index:
 
 def _last_two(path: str) -> tuple[str, str]:
     folders, _, name = path.rpartition("/")
-    return _folded(folders.rpartition("/")[2]), name
+    return _normalised(folders.rpartition("/")[2]), name
 
 
 def _look_up(index: Index, entry: Entry, key: str) -> list[str]:
@@ -122,15 +123,15 @@ def _look_up(index: Index, entry: Entry, key: str) -> list[str]:
 
 
 def _moved_images(entry: Entry, index: Index) -> list[str]:
-    """By name. By stem for a name with no suffix, and for COCO, whose 2014 and 2017 releases differ in names."""
-    if paths := _look_up(index, entry, _folded(entry.name.rpartition("/")[2])):
+    """The files with the entry's name. The stem is enough if it has no suffix, or for COCO (renamed in 2017)."""
+    if paths := _look_up(index, entry, _normalised(entry.name.rpartition("/")[2])):
         return paths
     key = feature_key(entry.name)
     is_coco = key == str(entry.id) and len(stem_of(entry.name)) >= 12
     return _look_up(index, entry, key) if is_coco or not is_image_name(entry.name) else []
 
 
-def _go_by_name(entries: list[Entry], index: Index, where: Path) -> bool:
+def _features_use_names(entries: list[Entry], index: Index, where: Path) -> bool:
     """Whether features carry the images' names rather than their ids, in data where the two differ."""
     numbered = (entry for entry in entries if isinstance(entry.id, int))
     keys = [(str(entry.id), key) for entry in numbered if (key := feature_key(entry.name)) != str(entry.id)]
@@ -142,16 +143,16 @@ def _go_by_name(entries: list[Entry], index: Index, where: Path) -> bool:
 
 def _choose(entry: Entry, paths: list[str], root: Path, advice: str = "Put its folder in its name.") -> str | None:
     if len(paths) > 1:
-        tail = _folded(f"/{entry.name.rpartition('/')[0]}/")
-        paths = [path for path in paths if _folded(path.rpartition("/")[0] + "/").endswith(tail)] or paths
+        tail = _normalised(f"/{entry.name.rpartition('/')[0]}/")
+        paths = [path for path in paths if _normalised(path.rpartition("/")[0] + "/").endswith(tail)] or paths
     if len(paths) > 1 and entry.split:
         paths = [path for path in paths if split_in_name(Path(path).parent, root) == entry.split] or paths
     if len(paths) > 1:
         # Kaggle's archives repeat a folder inside itself.
-        outer, *others = sorted(paths, key=lambda path: path.count("/"))
+        outer, *deeper = sorted(paths, key=lambda path: path.count("/"))
         folder = outer.rpartition("/")[0] + "/"
-        if not all(path.startswith(folder) and "/" in path[len(folder) :] for path in others):
-            raise UserError(f"{entry.source}: {quote(entry.name)} could be {outer} or {others[0]}. {advice}")
+        if not all(path.startswith(folder) and "/" in path[len(folder) :] for path in deeper):
+            raise UserError(f"{entry.source}: {quote(entry.name)} could be {outer} or {deeper[0]}. {advice}")
         return outer
     return paths[0] if paths else None
 

@@ -1,4 +1,4 @@
-"""The seeded split that makes up whichever of the validation and test splits the data lacks."""
+"""Makes the validation or test split, deterministically, when the data has none."""
 
 import hashlib
 import re
@@ -21,12 +21,12 @@ def complete_splits(entries: list[Entry], contents: Sequence[str]) -> list[str]:
         )
     pool, lacking = drawn_from(given), lacking_splits(given)
     if not lacking:
-        return _overlaps(entries, contents)
+        return _overlap_notices(entries, contents)
     if (photos := len({contents[image] for image in pool})) <= len(lacking):
         images = count(photos, "image" if photos == len(pool) else "different image")
         raise UserError(f"{entries[0].source}: {images} cannot fill the training, validation and test splits.")
 
-    notices = _overlaps(entries, contents)
+    notices = _overlap_notices(entries, contents)
     splits = draw_splits([entry.name for entry in entries], given, contents)
     for entry, split in zip(entries, splits, strict=True):
         entry.split = split
@@ -49,20 +49,22 @@ def drawn_from(given: Sequence[str]) -> list[int]:
 
 
 def draw_splits(names: Sequence[str], given: Sequence[str], contents: Sequence[object]) -> list[str]:
-    """An image's split follows from its name alone, so it stays put when others are added.
+    """Each image's split. It depends only on a hash of the name, so it stays the same when images are added.
 
-    Copies of one photo follow the first of their names. In data so small that a split would be left short, that split
-    borrows the images that are nearest to belonging.
+    Copies of one photo all use the alphabetically first of their names. If the data is so small that a split would get
+    too few images, it also takes those whose hashes are closest to its range.
     """
     pool, lacking = drawn_from(given), lacking_splits(given)
-    draws: dict[object, float] = {}
+    fractions: dict[object, float] = {}
     for image in sorted(pool, key=names.__getitem__):
-        draws.setdefault(contents[image], _draw(names[image]))
-    ranked = sorted(dict.fromkeys(contents[image] for image in pool), key=draws.__getitem__)
+        fractions.setdefault(contents[image], _hash_fraction(names[image]))
+    ranked = sorted(dict.fromkeys(contents[image] for image in pool), key=fractions.__getitem__)
     chosen = dict.fromkeys(ranked, "train")
     for split in lacking:
-        due = sum((draw if split == "val" else 1 - draw) < HELD_OUT_SHARE for draw in draws.values())
-        size = min(max(due, 2), len(ranked) // (len(lacking) + 1))  # CIDEr of a single image is always 0
+        in_range = sum(
+            (fraction if split == "val" else 1 - fraction) < HELD_OUT_SHARE for fraction in fractions.values()
+        )
+        size = min(max(in_range, 2), len(ranked) // (len(lacking) + 1))  # CIDEr of a single image is always 0
         chosen |= dict.fromkeys((ranked if split == "val" else ranked[::-1])[:size], split)
     splits = list(given)
     for image in pool:
@@ -70,23 +72,25 @@ def draw_splits(names: Sequence[str], given: Sequence[str], contents: Sequence[o
     return splits
 
 
-def _draw(name: str) -> float:
-    """A fixed number in [0, 1) for the image. The folders of an absolute path belong to a machine, and do not count."""
+def _hash_fraction(name: str) -> float:
+    """A fixed number in [0, 1) for the image. An absolute path's folders are ignored: they depend on the machine."""
     if re.match(r"/|[A-Za-z]:/", name):
         name = name.rpartition("/")[2]
     digest = hashlib.sha256(b"captionrl split " + name.encode(errors="backslashreplace")).digest()
     return int.from_bytes(digest[:6]) / 2**48
 
 
-def _overlaps(entries: list[Entry], contents: Sequence[str]) -> list[str]:
-    """A published split stays as it is, or its scores would not compare with anyone's."""
-    held = {split: set[str]() for split in ("train", *_LABELS, "")}
+def _overlap_notices(entries: list[Entry], contents: Sequence[str]) -> list[str]:
+    """Reports photos that are in two splits. They are not moved, so that scores stay comparable with published ones."""
+    contents_by_split = {split: set[str]() for split in ("train", *_LABELS, "")}
     for entry, content in zip(entries, contents, strict=True):
-        held[entry.split].add(content)
+        contents_by_split[entry.split].add(content)
     notices = []
     for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
         pairs = zip(entries, contents, strict=True)
-        if names := [entry.name for entry, content in pairs if entry.split == split and content in held[other]]:
+        if names := [
+            entry.name for entry, content in pairs if entry.split == split and content in contents_by_split[other]
+        ]:
             notices.append(
                 f"The data's own splits overlap: the {other} split has a copy of "
                 f"{count(len(names), f'{_LABELS[split]} image')}: {first_few(names)}."
