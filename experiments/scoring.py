@@ -15,7 +15,7 @@ from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
 from datamodules.records import ImageFiles, ImageRecord
 from experiments.evaluation.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
-lazy from experiments.evaluation.clip_scores import (  # text alone does not wait for these imports
+lazy from experiments.evaluation.clip_scores import (  # text-only metrics should not wait for these slow imports
     ClipScorer,
     find_image_files,
 )
@@ -68,11 +68,14 @@ def score_files(
         if subset:
             chosen, notes = _only_predicted(chosen, captions, notes)
         _require_all(chosen, captions, predictions_path, "Add them, or score only the others with --subset.")
-        rivals = {}
+        second_captions = {}
         if against is not None:
-            rival = match_predictions(Path(against), finder, subset)
-            rivals, notes = rival.captions, notes + [note for note in rival.notes if note not in notes]
-            _require_all(chosen, rivals, against, "A comparison needs the same images in both files.")
+            second_file = match_predictions(Path(against), finder, subset)
+            second_captions, notes = (
+                second_file.captions,
+                notes + [note for note in second_file.notes if note not in notes],
+            )
+            _require_all(chosen, second_captions, against, "A comparison needs the same images in both files.")
 
         inputs = [*results_files, *annotations.sources, *(record.path for record in records)]
         score = _scorer(chosen, metrics, _image_files(Path(references_path), annotations.entries, chosen, inputs))
@@ -90,9 +93,9 @@ def score_files(
             inputs=inputs,
         )
         if against is not None:
-            rival_scores = score(rivals)
-            result.against, result.comparison = rival_scores.corpus, paired_bootstrap(scores, rival_scores)
-            result.notes += [f"{against}: {note}" for note in rival_scores.notes if note not in scores.notes]
+            second_scores = score(second_captions)
+            result.against, result.comparison = second_scores.corpus, paired_bootstrap(scores, second_scores)
+            result.notes += [f"{against}: {note}" for note in second_scores.notes if note not in scores.notes]
     return result
 
 
@@ -117,13 +120,13 @@ def _scorer(
     """Scores captions by image id. CLIP is loaded once, however many files are scored."""
     references = [record.captions for record in records]
     with_images = [metric for metric in metrics if metric in IMAGE_METRICS]
-    judge = ClipScorer(with_images) if with_images else None
+    clip_scorer = ClipScorer(with_images) if with_images else None
 
     def score(by_id: dict[int | str, str]) -> Scores:
         captions = [by_id[record.id] for record in records]
         scores = score_captions(captions, references, text_metrics(metrics))
-        if judge:
-            scores.add(judge.score(captions, references, find_files))
+        if clip_scorer:
+            scores.add(clip_scorer.score(captions, references, find_files))
         return scores
 
     return score

@@ -1,4 +1,4 @@
-"""What makes a comparison less than it seems. The plan and the report both say it."""
+"""Warnings about comparisons that are unfair or weaker than they look. The plan and the report both print them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -33,6 +33,9 @@ def cautions(rows: Sequence[Training]) -> Iterator[str]:
             )
     for first, second in combinations(rows, 2):
         if first.keys & second.keys:
-            yield f"{first.name} and {second.name} are the same model. A key for all rows may have undone a difference."
+            yield (
+                f"{first.name} and {second.name} are the same model. "
+                "A key that is set for all rows may have removed their difference."
+            )
     if names := [row.name for row in rows if 0 < len(row.starts) < len(row.keys)]:
         yield f"All seeds of {', '.join(names)} start from one model, so the intervals leave out that model's own seed."

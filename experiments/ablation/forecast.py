@@ -28,16 +28,16 @@ class Forecast:
             self._measure(task)
         if not self._seconds_per_step:
             return None
-        each = [self._speed(task) * max(0, task.steps - task.folder.steps_done()) for task in tasks]
-        return max([sum(each) / at_once, *each])
+        task_seconds = [self._step_seconds(task) * max(0, task.steps - task.folder.steps_done()) for task in tasks]
+        return max([sum(task_seconds) / at_once, *task_seconds])
 
     def _measure(self, task: Task) -> None:
         began, first_step = self._started[task]
         if (steps := task.folder.steps_done() - first_step) > 0:
             self._seconds_per_step[task] = (time.monotonic() - began) / steps
 
-    def _speed(self, task: Task) -> float:
-        """That of the same stage with another seed, else of the same kind of stage, else of any."""
+    def _step_seconds(self, task: Task) -> float:
+        """Seconds per step, from the same stage with other seeds, else from stages of its kind, else from any stage."""
         known = self._seconds_per_step
         same_stage = [known[other] for other in known if other.stage.name == task.stage.name]
         same_kind = [known[other] for other in known if type(other.stage.config) is type(task.stage.config)]

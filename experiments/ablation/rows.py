@@ -24,22 +24,29 @@ def plan_rows(study: Study) -> dict[str, list[Stage]]:
 
 
 def _plan_row(row: Row, study: Study, used: set[str]) -> list[Stage]:
-    """A row's keys are for its last stage. Those that it lacks, and the data's, go to the stages that have them."""
+    """The row's stages. Its keys apply to the last one.
+
+    Data keys, and keys that the last stage does not have, apply to every stage that has them.
+    """
     try:
         schema = row.recipe.schema()
         if not issubclass(schema, CaptionerConfig):
             raise UserError(f"{row.recipe.name} trains no captioner.")
-        last = {key: value for key, value in row.keys.items() if type_of(schema, key) and key not in SHARED_KEYS}
+        last_stage_keys = {
+            key: value for key, value in row.keys.items() if type_of(schema, key) and key not in SHARED_KEYS
+        }
         if row.keys.get("start_from"):  # the decoder is made by an earlier stage
-            last = {key: value for key, value in last.items() if key.partition(".")[0] != "decoder"}
-        others = {key: value for key, value in row.keys.items() if key not in last}
-        for key in others:
-            if "." not in key and not any(type_of(each, key) for each in MODULES.values()):
+            last_stage_keys = {
+                key: value for key, value in last_stage_keys.items() if key.partition(".")[0] != "decoder"
+            }
+        remaining_keys = {key: value for key, value in row.keys.items() if key not in last_stage_keys}
+        for key in remaining_keys:
+            if "." not in key and not any(type_of(module_schema, key) for module_schema in MODULES.values()):
                 raise unknown_key(key, [*ROW_SETTINGS, *keys_of(schema, key)])
-        variant = (re.sub("[^A-Za-z0-9]+", "-", row.name)[:40].strip("-") or "row") if last else ""
-        keys = StudyKeys(last, study.layers, used)
-        stages = plan(replace(row.recipe, variant=variant), others, keys)
-        if (size := stages[-1].config.size) != size_of(keys.merged() | others):
+        variant = (re.sub("[^A-Za-z0-9]+", "-", row.name)[:40].strip("-") or "row") if last_stage_keys else ""
+        keys = StudyKeys(last_stage_keys, study.layers, used)
+        stages = plan(replace(row.recipe, variant=variant), remaining_keys, keys)
+        if (size := stages[-1].config.size) != size_of(keys.merged() | remaining_keys):
             raise UserError(f"its recipe sets size={size}, and the study's other keys do not. Give the study a size.")
         return stages
     except UserError as error:

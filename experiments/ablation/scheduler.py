@@ -1,7 +1,7 @@
 """Keeps every slot busy with a stage whose inputs are ready.
 
 Several copies of the command, as in a SLURM array, share the work through locks in runs_dir. A stage that is locked is
-passed over, and never waited for while another is ready.
+skipped, and never waited for while another is ready.
 """
 
 import time
@@ -24,7 +24,7 @@ from experiments.ablation.slots import Slot
 from experiments.ablation.work import extract_features, train_and_caption
 from experiments.training.folders import stage_lock
 
-SECONDS_BETWEEN_LOOKS = 1
+POLL_SECONDS = 1
 
 
 @dataclass
@@ -41,24 +41,24 @@ class Scheduler:
         self.running: dict[Task, _Running] = {}
         self.failures: dict[Task, str] = {}
         self.forecast = Forecast(design.tasks.values())
-        self.said_at = time.monotonic()
+        self.last_report_time = time.monotonic()
 
     def run(self, wait_for_others: bool) -> bool:
-        """Returns whether the study is over, and false if other copies of the command are still training its end."""
+        """Returns True when the study is over, or False if other copies of the command are training its last stages."""
         self._extract_features()
         try:
             while self.waiting or self.running:
-                elsewhere = self._start_what_is_ready()
+                running_elsewhere = self._start_what_is_ready()
                 if not (self.running or wait_for_others) and self.waiting and all(map(self._is_claimed, self.waiting)):
                     return False
                 if self.waiting or self.running:
-                    self._wait(elsewhere)
+                    self._wait(running_elsewhere)
         finally:
             self._stop_all()
         return True
 
     def _extract_features(self) -> None:
-        """First, and once for all stages. Rows with another encoder outlive a failure here."""
+        """Extracts features once, before any stage. If that fails, rows with other data or encoders still run."""
         failure = None
         for data in dict.fromkeys(task.data for task in self.waiting):
             tasks = [task for task in self.waiting if task.data == data]
@@ -78,31 +78,34 @@ class Scheduler:
 
     def _start_what_is_ready(self) -> int:
         """Returns how many stages other commands were found to be training."""
-        elsewhere = 0
+        running_elsewhere = 0
         for task in list(self.waiting):
-            busy = [each.slot for each in self.running.values()]
+            busy = [running_task.slot for running_task in self.running.values()]
             free = [slot for slot in self.slots if busy.count(slot) < self.slots.count(slot)]
-            if failed := [each for each in task.inputs if each in self.failures and not each.is_trained()]:
+            if failed := [needed for needed in task.inputs if needed in self.failures and not needed.is_trained()]:
                 self.waiting.remove(task)
                 self.failures[task] = f"It needs {failed[0].stage.name}, which failed: {self.failures[failed[0]]}"
             elif task.is_done():
                 self.waiting.remove(task)
-            elif free and not any(map(self._is_to_come, task.inputs)):
+            elif free and not any(map(self._still_needs_training, task.inputs)):
                 if claim := self._claim(task):
                     self.waiting.remove(task)
                     self.forecast.start(task)
                     job = Job(partial(train_and_caption, task), free[0], self.log(task))
                     self.running[task] = _Running(job, free[0], claim)
                 else:
-                    elsewhere += 1
-        return elsewhere
+                    running_elsewhere += 1
+        return running_elsewhere
 
-    def _is_to_come(self, task: Task) -> bool:
-        """One that is only captioning holds up nothing."""
+    def _still_needs_training(self, task: Task) -> bool:
+        """A task that is trained and only has captions left to write does not block the tasks that need it."""
         return (task in self.waiting or task in self.running) and not task.is_trained()
 
     def _claim(self, task: Task) -> BaseFileLock | None:
-        """The stage's own lock is for the process that trains it. The claim also covers that process's start."""
+        """Reserves the task for this command, or returns None if another process has it.
+
+        The stage's own lock is taken later, by the process that trains it. The claim also covers the time until then.
+        """
         claim = self._claim_lock(task)
         try:
             claim.acquire(0)
@@ -116,14 +119,14 @@ class Scheduler:
         return stage_lock(self.design.runs_dir, f"{task.key}.{self.design.folder.name}")
 
     def _is_claimed(self, task: Task) -> bool:
-        """By a copy of this command. No other holder of the stage would write this study's report."""
+        """Whether another copy of this command has the task. Only such a copy would write this study's report."""
         with suppress(Timeout), self._claim_lock(task).acquire(0):
             return False
         return True
 
-    def _wait(self, elsewhere: int) -> None:
-        ended = wait([each.job.ending for each in self.running.values()], SECONDS_BETWEEN_LOOKS)
-        for task in [task for task, each in self.running.items() if each.job.ending in ended]:
+    def _wait(self, running_elsewhere: int) -> None:
+        ended = wait([running_task.job.ending for running_task in self.running.values()], POLL_SECONDS)
+        for task in [task for task, running_task in self.running.items() if running_task.job.ending in ended]:
             running = self.running.pop(task)
             try:
                 failure = running.job.failure()
@@ -132,27 +135,27 @@ class Scheduler:
             took = readable_time(self.forecast.finish(task))
             if failure:
                 self.failures[task] = failure
-                self._say(f"{task.label} failed: {failure}\n  Its log is {self.log(task)}", elsewhere)
+                self._say(f"{task.label} failed: {failure}\n  Its log is {self.log(task)}", running_elsewhere)
             else:
-                self._say(f"{task.label}: done in {took}", elsewhere)
-        if time.monotonic() - self.said_at > SECONDS_BETWEEN_LOG_LINES:
+                self._say(f"{task.label}: done in {took}", running_elsewhere)
+        if time.monotonic() - self.last_report_time > SECONDS_BETWEEN_LOG_LINES:
             states = [f"{task.label}: step {task.folder.steps_done():,} of {task.steps:,}" for task in self.running]
-            self._say("; ".join(states) or "Waiting for stages that another command is training", elsewhere)
+            self._say("; ".join(states) or "Waiting for stages that another command is training", running_elsewhere)
 
-    def _say(self, news: str, elsewhere: int) -> None:
+    def _say(self, message: str, running_elsewhere: int) -> None:
         left, total = [*self.waiting, *self.running], len(self.design.tasks)
-        seconds = self.forecast.seconds_left(left, len(self.slots) + elsewhere) if left else None
-        outlook = "" if seconds is None else f", about {readable_time(seconds)} left"
-        notice(f"[{total - len(left)}/{total}{outlook}] {news}")
-        self.said_at = time.monotonic()
+        seconds = self.forecast.seconds_left(left, len(self.slots) + running_elsewhere) if left else None
+        time_left = "" if seconds is None else f", about {readable_time(seconds)} left"
+        notice(f"[{total - len(left)}/{total}{time_left}] {message}")
+        self.last_report_time = time.monotonic()
 
     def _stop_all(self) -> None:
-        for each in self.running.values():
-            each.job.stop()
-        for each in self.running.values():
+        for running_task in self.running.values():
+            running_task.job.stop()
+        for running_task in self.running.values():
             with suppress(termination.Terminated):
-                each.job.failure()
-            each.claim.release()
+                running_task.job.failure()
+            running_task.claim.release()
 
     def log(self, task: Task) -> Path:
         return self.design.folder / "logs" / f"{task.stage.name}-{task.key}.log"

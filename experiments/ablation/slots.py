@@ -17,7 +17,7 @@ class Slot:
 
 
 def find_slots(jobs: str | None, cpu_only: bool) -> list[Slot]:
-    """Separate stages on one thread each get more from a CPU than one stage on all of them."""
+    """One slot for each job. On a CPU, several single-threaded stages do more work than one stage on all threads."""
     if jobs is not None and not (jobs.isdecimal() and int(jobs) > 0):
         raise UserError(f"jobs is how many stages train at once, such as jobs=2, and not '{jobs}'.")
     gpus, threads = [] if cpu_only else _visible_gpus(), torch.get_num_threads()

@@ -12,8 +12,8 @@ LIGHTNING_DEFAULT_EPOCHS = 1000
 
 
 def steps_per_epoch(config: StageConfig, data: PreparedData) -> int:
-    draws = TrainingSampler(data.split("train"), config.batch_size, 0, RankShard(), at_least=config.min_epoch_batches)
-    batches, limit = len(draws), config.trainer.get("limit_train_batches")
+    sampler = TrainingSampler(data.split("train"), config.batch_size, 0, RankShard(), at_least=config.min_epoch_batches)
+    batches, limit = len(sampler), config.trainer.get("limit_train_batches")
     if limit is not None:
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     if not batches:
@@ -35,7 +35,7 @@ def count_steps(config: StageConfig, data: PreparedData) -> int:
 
 
 def set_steps(config: StageConfig, data: PreparedData, steps: int) -> None:
-    """In epochs where that is exact, so that the stage is shared with one that a recipe or `train` asks for."""
+    """Sets the stage's length, in epochs if that is exact, so that a recipe or `train` can share the stage."""
     if count_steps(config, data) != steps:
         epochs, rest = divmod(steps, steps_per_epoch(config, data))
         config.trainer.pop("max_steps", None)

@@ -41,8 +41,8 @@ class Study:
 
 
 @dataclass
-class _Written:
-    """What a file and those that it extends say."""
+class _StudyFile:
+    """The contents of a study file, together with those of the files that it extends."""
 
     settings: dict[str, Any] = field(default_factory=lambda: dict(SETTINGS))
     keys: list[tuple[Path, dict[str, Any]]] = field(default_factory=list)
@@ -56,19 +56,19 @@ def names_a_study(reference: str) -> bool:
 
 def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
     path, command = _find(reference), dict(overrides)
-    written = _read(path)
+    study_file = _read(path)
     if "seed" in command and "seeds" not in command:
         command["seeds"] = command.pop("seed")
-    settings = written.settings | {name: command.pop(name) for name in SETTINGS if name in command}
-    asked = command.pop("rows", written.chosen)
+    settings = study_file.settings | {name: command.pop(name) for name in SETTINGS if name in command}
+    asked = command.pop("rows", study_file.chosen)
     if settings["split"] not in SCORED_SPLITS:
         raise unknown("split", str(settings["split"]), SCORED_SPLITS)
-    if not written.rows:
+    if not study_file.rows:
         raise UserError(f"{path} has no rows. Under 'rows:', write lines such as '{ROW_EXAMPLE}'.")
 
-    given = _merged(written.keys, None) | command
-    layers = [*(_merged([layer], size_of(given)) for layer in written.keys), command]
-    rows = {name: _row(name, parts, given) for name, parts in written.rows.items()}
+    given = _merged(study_file.keys, None) | command
+    layers = [*(_merged([layer], size_of(given)) for layer in study_file.keys), command]
+    rows = {name: _row(name, parts, given) for name, parts in study_file.rows.items()}
     for keys in (*layers, *(row.keys for row in rows.values())):
         for key in keys:
             if key.rpartition(".")[2] == "seed":
@@ -89,30 +89,32 @@ def _find(reference: str, beside: Path | None = None) -> Path:
     return path.resolve()
 
 
-def _read(path: Path, below: tuple[Path, ...] = ()) -> _Written:
-    if path in below:
+def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> _StudyFile:
+    if path in extended_by:
         raise UserError(f"{path} extends itself.")
-    own = read_yaml(path, "extends: rewards")
-    parent, rows = own.pop("extends", None), own.pop("rows", None)
-    written = _read(_find(str(parent), path.parent), (*below, path)) if parent else _Written()
-    written.settings |= {name: own.pop(name) for name in SETTINGS if name in own}
-    written.keys.append((path, own))
+    contents = read_yaml(path, "extends: rewards")
+    parent, rows = contents.pop("extends", None), contents.pop("rows", None)
+    study_file = _read(_find(str(parent), path.parent), (*extended_by, path)) if parent else _StudyFile()
+    study_file.settings |= {name: contents.pop(name) for name in SETTINGS if name in contents}
+    study_file.keys.append((path, contents))
     if not isinstance(rows, dict):
-        if rows is not None and not written.rows:
+        if rows is not None and not study_file.rows:
             raise UserError(f"{path}: each of the rows needs a name, as in '{ROW_EXAMPLE}', with no dash before it.")
-        written.chosen = written.chosen if rows is None else rows
-        return written
+        study_file.chosen = study_file.chosen if rows is None else rows
+        return study_file
     for label, row in rows.items():
         name = _name(label, f"{path}: a row's name")
-        if row is None and name in written.rows:
-            del written.rows[name]
+        if row is None and name in study_file.rows:
+            del study_file.rows[name]
         elif isinstance(row, dict | str):
-            written.rows.setdefault(name, []).append((path, {"recipe": row} if isinstance(row, str) else row))
+            study_file.rows.setdefault(name, []).append((path, {"recipe": row} if isinstance(row, str) else row))
         else:
             raise UserError(f"{path}: the row '{name}' must hold a recipe and keys, as in '{ROW_EXAMPLE}'.")
-    if written.chosen is not None:
-        written.chosen = [name for name in [*_names(written.chosen, "rows"), *map(str, rows)] if name in written.rows]
-    return written
+    if study_file.chosen is not None:
+        study_file.chosen = [
+            name for name in [*_names(study_file.chosen, "rows"), *map(str, rows)] if name in study_file.rows
+        ]
+    return study_file
 
 
 def _merged(parts: list[tuple[Path, dict[str, Any]]], size: str | None) -> dict[str, Any]:
@@ -139,7 +141,7 @@ def _row(name: str, parts: list[tuple[Path, dict[str, Any]]], given: Mapping[str
     if published is not None and (type(published) not in (int, float) or not math.isfinite(published)):
         raise UserError(f"The row '{name}' has published: {published}. Give the paper's CIDEr as a number, like 1.154.")
     listed = [] if control is None else control if isinstance(control, list) else [control]
-    controls = list(dict.fromkeys(_name(each, f"The control of '{name}'") for each in listed))
+    controls = list(dict.fromkeys(_name(control_name, f"The control of '{name}'") for control_name in listed))
     steps_of = None if steps_of is None else _name(steps_of, f"steps_of in '{name}'")
     return Row(name, recipe, controls, steps_of, published, keys)
 

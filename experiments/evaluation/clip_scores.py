@@ -51,7 +51,7 @@ class ClipScorer:
             return Scores(notes=[f"{name} was left out: {failure}" for name in names])
         values = {key: value for part in gather_objects(values) for key, value in part.items()}
         per_image = {name: [values[name, image] for image in range(len(captions))] for name in names}
-        return Scores({name: fmean(each) for name, each in per_image.items()}, per_image)
+        return Scores({name: fmean(image_scores) for name, image_scores in per_image.items()}, per_image)
 
     def _score_share(
         self, captions: Sequence[str], references: Sequence[Sequence[str]], files: ImageFiles
@@ -59,11 +59,13 @@ class ClipScorer:
         values = {}
         starts = range(0, len(captions), IMAGES_AT_ONCE)[self.share.rank :: self.share.ranks]
         for start in track(starts, "Scoring with CLIP", len(starts), quiet=self.share.rank > 0 or len(starts) < 2):
-            some = range(start, min(start + IMAGES_AT_ONCE, len(captions)))
+            batch = range(start, min(start + IMAGES_AT_ONCE, len(captions)))
             for metric in self.metrics:
-                own = [references[image] for image in some] if metric == "refclipscore" else None
-                scores = self.clip.score([captions[image] for image in some], files.of(some), own, self.device).tolist()
-                values.update({(IMAGE_METRICS[metric], image): scores[image - start] for image in some})
+                batch_references = [references[image] for image in batch] if metric == "refclipscore" else None
+                scores = self.clip.score(
+                    [captions[image] for image in batch], files.of(batch), batch_references, self.device
+                ).tolist()
+                values.update({(IMAGE_METRICS[metric], image): scores[image - start] for image in batch})
         return values
 
 

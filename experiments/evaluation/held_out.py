@@ -12,8 +12,8 @@ from experiments.training.folders import StageFolder
 
 def held_out_data(data: PreparedData, split: str, *runs: Path) -> PreparedData:
     """The data as the first run split it, with no image in `split` that any of the runs trained on."""
-    first, *others = (seen_by(run, data) for run in runs)
-    data = data.as_split_for(first.joined(others))
+    first, *other_runs = (seen_by(run, data) for run in runs)
+    data = data.as_split_for(first.joined(other_runs))
     if not data.split(split):
         raise UserError(f"{data.source} has no {split} image that {runs[0]} held out. Score it on other images.")
     return data
@@ -24,15 +24,15 @@ def seen_by(run: Path, data: PreparedData) -> SeenImages:
 
 
 def _seen_by_first_release(run: Path, data: PreparedData) -> SeenImages:
-    """Those runs did not record their images, so their splits are drawn again by name, as they were then.
+    """Runs of the first release did not record their images, so repeat that release's split by name.
 
-    The validation images that result.json shows tell whether the names are still the same.
+    The validation examples in result.json serve as a check that the images' names have not changed.
     """
     dataset = data.dataset
     if not data.split("train"):  # a test set alone
         return SeenImages()
     result = StageFolder(checkpoint_path(run).parent).result() or {}
-    shown = {(_file_name(each["image_id"]), *each["references"]) for each in result.get("examples", ())}
+    shown = {(_file_name(example["image_id"]), *example["references"]) for example in result.get("examples", ())}
     validated = [i for i, image in enumerate(data.images) if (_file_name(image.id), *image.captions) in shown]
     no_splits = [""] * len(data.images)
     for names in (dataset.names, list(map(_file_name, dataset.names))):  # they may have moved into a folder

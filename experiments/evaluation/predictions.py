@@ -29,7 +29,7 @@ from datamodules.annotations.json_files import json_values
 from datamodules.records import ImageRecord
 
 _LAYOUT = 'Expected a JSON list like [{"image_id": 42, "caption": "a dog"}].'
-# Best first: beside a `prediction`, a `caption` or `text` is what people wrote.
+# Best first: if an entry has a `prediction`, its `caption` or `text` is the human reference.
 _CAPTION_KEYS = (
     re.compile(
         r"(pred|predicted|prediction|gen|generated|generation|hyp|hypothesis|candidate)(caption|text|report)?s?"
@@ -85,36 +85,38 @@ def _predictions(path: Path, entries: list[Any]) -> list[tuple[str, str]]:
 
 def _keys_of(entry: dict[str, Any]) -> tuple[str | None, list[str]]:
     """Beside a `caption`, only text can be the prediction: a `pred` may be a score, and `candidates` a list."""
-    others = [key for key, value in entry.items() if not isinstance(value, str)] if "caption" in entry else ()
-    return _keys(tuple(key for key in entry if key not in others or not _CAPTION_KEYS[0].fullmatch(plain_name(key))))
+    non_text_keys = [key for key, value in entry.items() if not isinstance(value, str)] if "caption" in entry else ()
+    return _keys(
+        tuple(key for key in entry if key not in non_text_keys or not _CAPTION_KEYS[0].fullmatch(plain_name(key)))
+    )
 
 
 @lru_cache(maxsize=64)
 def _keys(keys: tuple[str, ...]) -> tuple[str | None, list[str]]:
     """The key of the image, and the keys that could hold the caption."""
-    place = image_column(keys)
-    image = next((key for key in ("image_id", "image") if key in keys), None if place is None else keys[place])
+    index = image_column(keys)
+    image = next((key for key in ("image_id", "image") if key in keys), None if index is None else keys[index])
     matches = ([key for key in keys if pattern.fullmatch(plain_name(key))] for pattern in _CAPTION_KEYS)
     return image, next(filter(None, matches), [])
 
 
-def _prediction(entry: object, place: str) -> tuple[str, str]:
+def _prediction(entry: object, location: str) -> tuple[str, str]:
     image_key, caption_keys = _keys_of(entry) if isinstance(entry, dict) else (None, [])
     if not isinstance(entry, dict) or image_key is None or not caption_keys:
-        raise UserError(f"{place}: found {quote(entry)}. {_LAYOUT}")
+        raise UserError(f"{location}: found {quote(entry)}. {_LAYOUT}")
     if len(caption_keys) > 1:
-        raise UserError(f"{place}: {first_few(caption_keys)} could each hold the prediction. Keep one of them.")
+        raise UserError(f"{location}: {first_few(caption_keys)} could each hold the prediction. Keep one of them.")
     image, caption = entry[image_key], entry[caption_keys[0]]
     if isinstance(image, float) and image.is_integer():  # as pandas may write it
         image = int(image)
     if type(image) not in (int, str):
-        raise UserError(f"{place}: an image must be named by its id or file, not by {quote(image)}.")
+        raise UserError(f"{location}: an image must be named by its id or file, not by {quote(image)}.")
     if isinstance(caption, list):
-        raise UserError(f"{place}: found a list of captions, not one. Give the predictions before the references.")
+        raise UserError(f"{location}: found a list of captions, not one. Give the predictions before the references.")
     if not isinstance(caption, str):
-        raise UserError(f"{place}: a caption must be text, not {quote(caption)}.")
+        raise UserError(f"{location}: a caption must be text, not {quote(caption)}.")
     if len(caption) > MAX_CAPTION_CHARACTERS:
-        raise UserError(f"{place}: the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
+        raise UserError(f"{location}: the caption is over the limit of {MAX_CAPTION_CHARACTERS:,} characters.")
     return normal_name(str(image)), caption
 
 
@@ -147,9 +149,8 @@ def match_predictions(path: Path, finder: ImageFinder, subset: bool = False) -> 
         f"{count(len(names), 'image')} {fault}: {first_few(names)}." for fault, names in faults.items() if names
     ]
     if problems:
-        advice = " To score only the images that have references, add --subset." * bool(
-            unknown and captions and not subset
-        )
+        subset_would_help = unknown and captions and not subset
+        advice = " To score only the images that have references, add --subset." if subset_would_help else ""
         raise UserError(f"{path}: {' '.join(problems)}{advice}")
 
     notes = []
@@ -161,7 +162,7 @@ def match_predictions(path: Path, finder: ImageFinder, subset: bool = False) -> 
 
 
 def _without_markers(matched: Matched, path: Path) -> Matched:
-    """References lose their markers as they are read, so predictions must too."""
+    """Removes start and end markers from the predictions, as is done for the references."""
     written = matched.captions
     is_plain = len(written) > 1 and have_plain_markers(written.values())
     cleaned = {image: (without_plain_markers if is_plain else without_markers)(text) for image, text in written.items()}

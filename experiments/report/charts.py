@@ -1,4 +1,4 @@
-"""Where the marks of the page's plots lie, in percent of their frames. The browser draws them at any width."""
+"""The positions of the points and lines in the report's plots, in percent, so that the browser can scale them."""
 
 import math
 from collections import defaultdict
@@ -20,8 +20,8 @@ class Axis:
     def __init__(self, values: Iterable[float], margin: float = MARGIN) -> None:
         finite = [value for value in values if math.isfinite(value)]
         low, high = min(finite), max(finite)
-        room = (high - low) * margin if high > low else max(abs(low) * MARGIN, 0.001)
-        self.low, self.high = low - room, high + room
+        padding = (high - low) * margin if high > low else max(abs(low) * MARGIN, 0.001)
+        self.low, self.high = low - padding, high + padding
 
     def at(self, value: float) -> float:
         return round(100 * min(1, max(0, (value - self.low) / (self.high - self.low))), 2)
@@ -47,9 +47,10 @@ class Chart:
 
 
 def difference_axis(results: Results, metric: str) -> Axis:
-    intervals = [each.intervals[metric] for each in results.comparisons]
-    published = [each.published or 0 for each in results.comparisons if metric == MAIN]
-    return Axis([0, *published, *(end for each in intervals for end in (each.low, each.difference, each.high))])
+    intervals = [comparison.intervals[metric] for comparison in results.comparisons]
+    published = [comparison.published or 0 for comparison in results.comparisons if metric == MAIN]
+    ends = [end for interval in intervals for end in (interval.low, interval.difference, interval.high)]
+    return Axis([0, *published, *ends])
 
 
 def curve_charts(results: Results) -> list[Chart]:
@@ -66,16 +67,18 @@ def curve_charts(results: Results) -> list[Chart]:
 
 
 def _curve(row: RowResult, name: str) -> np.ndarray:
-    """(points, 4): the step, and the seeds' mean, least and most. Only validation goes back to the earlier stages."""
+    """(points, 4): the step, and the mean, minimum and maximum over seeds. Only validation includes earlier stages."""
     values = defaultdict(list)
     for run in row.runs.values():
-        before = 0
+        earlier_steps = 0
         for stage in run.stage.lineage():
             if name == VALIDATION or stage is run.stage:
                 for point in stage.curves:
-                    if name in point and (point["step"] or not before):  # step 0 repeats the earlier stage's best
-                        values[before + point["step"]].append(point[name])
-            before += stage.folder.steps_done()
+                    if name in point and (
+                        point["step"] or not earlier_steps
+                    ):  # step 0 repeats the earlier stage's best
+                        values[earlier_steps + point["step"]].append(point[name])
+            earlier_steps += stage.folder.steps_done()
     curve = np.array([(step, np.mean(seeds), min(seeds), max(seeds)) for step, seeds in sorted(values.items())])
     if len(curve) > MOST_POINTS:
         return np.stack([part.mean(0) for part in np.array_split(curve, MOST_POINTS)])
@@ -83,5 +86,7 @@ def _curve(row: RowResult, name: str) -> np.ndarray:
 
 
 def _line(row: int, curve: np.ndarray, x: Axis, y: Axis) -> Line:
-    mean, least, most = ([f"{x.at(point[0])},{100 - y.at(point[part]):.2f}" for point in curve] for part in (1, 2, 3))
-    return Line(row, " ".join([mean[0], *mean]), " ".join([*least, *most[::-1]]))  # a lone point shows as a dot
+    mean, lowest, highest = (
+        [f"{x.at(point[0])},{100 - y.at(point[part]):.2f}" for point in curve] for part in (1, 2, 3)
+    )
+    return Line(row, " ".join([mean[0], *mean]), " ".join([*lowest, *highest[::-1]]))  # a lone point shows as a dot

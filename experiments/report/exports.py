@@ -1,4 +1,4 @@
-"""The tables for a terminal and as Markdown, LaTeX, CSV and JSON. In each, a name stays text whatever it holds."""
+"""The tables for a terminal and as Markdown, LaTeX, CSV and JSON. Names are escaped for each format."""
 
 import math
 import re
@@ -79,10 +79,10 @@ def as_csv(results: Results) -> bytes:
     scored = {row.name: row for row in results.rows}
     for entry in results.subject.entries:
         row = scored.get(entry.name)
-        own: dict[str, Any] = {"row": entry.name, "seeds": len(entry.runs), f"paper's {MAIN}": entry.published}
+        fields: dict[str, Any] = {"row": entry.name, "seeds": len(entry.runs), f"paper's {MAIN}": entry.published}
         if row:
-            own |= {"steps": row.steps, **_mean_scores(row)}
-        lines += [own | _flat(each) for each in results.comparisons if each.row is row] or [own]
+            fields |= {"steps": row.steps, **_mean_scores(row)}
+        lines += [fields | _flat(comparison) for comparison in results.comparisons if comparison.row is row] or [fields]
     headings = list(dict.fromkeys(heading for line in lines for heading in line))
     return csv_bytes([headings, *([line.get(heading) for heading in headings] for line in lines)])
 
@@ -95,13 +95,13 @@ def as_json_value(results: Results) -> dict[str, Any]:
             {"seed": seed, "dir": str(run.stage.folder.path.absolute()), "scores": run.scores}
             for seed, run in (row.runs.items() if row else ())
         ]
-        own = {"name": entry.name, "steps": row and row.steps, "scores": row and _mean_scores(row), "runs": runs}
-        rows.append(own | {"published": entry.published, "missing": entry.missing})
+        fields = {"name": entry.name, "steps": row and row.steps, "scores": row and _mean_scores(row), "runs": runs}
+        rows.append(fields | {"published": entry.published, "missing": entry.missing})
     comparisons = [
-        {"row": each.row.name, "control": each.control.name, "seeds": each.intervals[MAIN].seeds}
-        | {"equal_steps": each.equal_steps, "verdict": each.verdict()}
-        | {name: _bounds(each, name) for name in COMPARED}
-        for each in results.comparisons
+        {"row": comparison.row.name, "control": comparison.control.name, "seeds": comparison.intervals[MAIN].seeds}
+        | {"equal_steps": comparison.equal_steps, "verdict": comparison.verdict()}
+        | {name: _bounds(comparison, name) for name in COMPARED}
+        for comparison in results.comparisons
     ]
     about = {"title": results.subject.title, "split": results.subject.split, "images": len(results.images)}
     return about | {"rows": rows, "comparisons": comparisons, "notes": list(results.notes())}
@@ -132,5 +132,5 @@ def _bounds(comparison: Comparison, metric: str) -> dict[str, float | None]:
 
 def _flat(comparison: Comparison) -> dict[str, Any]:
     bounds = {f"{name} {part}": value for name in COMPARED for part, value in _bounds(comparison, name).items()}
-    own = {"control": comparison.control.name, "control's steps": comparison.control.steps}
-    return own | bounds | {"paper's difference": comparison.published, "verdict": comparison.verdict()}
+    fields = {"control": comparison.control.name, "control's steps": comparison.control.steps}
+    return fields | bounds | {"paper's difference": comparison.published, "verdict": comparison.verdict()}

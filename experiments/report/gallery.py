@@ -16,7 +16,7 @@ from experiments.report.results import MAIN, Results, RowResult, Run
 from experiments.report.words import Word, explain_words
 
 PICTURE_SIDE = 320
-UNPICKED_SHARE = 4  # one image in so many is there whatever its scores
+UNPICKED_SHARE = 4  # one image in this many is chosen without looking at its scores
 
 
 @dataclass
@@ -31,8 +31,8 @@ class Card:
     image: ImageRecord
     picture: str | None  # a JPEG in base64
     captions: list[Caption]  # one for each row
-    place: int  # in the split
-    unpicked: bool
+    place: int  # the image's index in the split
+    unpicked: bool  # chosen without looking at its scores
 
 
 @dataclass
@@ -52,9 +52,9 @@ def make_gallery(results: Results, size: int) -> Gallery:
 
     words = [_words(row, run, results.subject.split, chosen) for row, run in zip(results.rows, runs, strict=True)]
     cards = []
-    for place, image in enumerate(chosen):
+    for position, image in enumerate(chosen):
         captions = [
-            Caption(run.captions[image], run.values[MAIN][image], words[i][place]) for i, run in enumerate(runs)
+            Caption(run.captions[image], run.values[MAIN][image], words[i][position]) for i, run in enumerate(runs)
         ]
         record = results.images[image]
         picture = None if runs[0].data.spec.name == READY else _picture(record)
@@ -63,9 +63,15 @@ def make_gallery(results: Results, size: int) -> Gallery:
 
 
 def _most_different(results: Results, scores: np.ndarray) -> list[int]:
-    """In turn: the widest spread over all rows, and each comparison's largest gain and largest loss."""
-    place = {row.name: number for number, row in enumerate(results.rows)}
-    gains = [scores[place[each.row.name]] - scores[place[each.control.name]] for each in results.comparisons]
+    """Images in order of interest, taken in turn from several rankings.
+
+    The rankings are by the spread of scores over all rows, and by each comparison's gains and losses.
+    """
+    row_index = {row.name: number for number, row in enumerate(results.rows)}
+    gains = [
+        scores[row_index[comparison.row.name]] - scores[row_index[comparison.control.name]]
+        for comparison in results.comparisons
+    ]
     rankings = [np.ptp(scores, axis=0), *(sign * gain for gain in gains for sign in (1, -1))]
     images: list[int] = np.argsort(-np.stack(rankings), axis=1, kind="stable").T.ravel().tolist()
     return images
@@ -82,6 +88,6 @@ def _words(row: RowResult, run: Run, split: str, images: list[int]) -> list[list
 def _picture(image: ImageRecord) -> str:
     picture, file = load_image(image.path), io.BytesIO()
     picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    picture.info.clear()  # a photo's comment is not for whoever gets the report
+    picture.info.clear()  # a photo's metadata may be private, and reports get shared
     picture.save(file, "JPEG", quality=85)
     return base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""The page. Jinja escapes every value, and the page's own policy forbids any request and any script but ours."""
+"""The HTML report. Jinja escapes every value, and a content security policy blocks requests and foreign scripts."""
 
 import base64
 import hashlib

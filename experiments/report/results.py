@@ -66,10 +66,10 @@ class RowResult:
             for stage in run.stage.lineage():
                 if kept_start(stage.folder.result() or {}):
                     seeds["its last stage" if stage is run.stage else f"its stage {stage.name}"].append(str(seed))
-        for stage_name, some in seeds.items():
+        for stage_name, stage_seeds in seeds.items():
             yield (
-                f"{self.name}, with seed{'s' * (len(some) > 1)} {', '.join(some)}: {stage_name} kept its starting "
-                "model, which training did not beat in validation."
+                f"{self.name}, with seed{'s' * (len(stage_seeds) > 1)} {', '.join(stage_seeds)}: "
+                f"{stage_name} kept its starting model, which training did not beat in validation."
             )
 
     def mean(self, metric: str) -> float:
@@ -84,8 +84,8 @@ class Comparison:
 
     @property
     def published(self) -> float | None:
-        own, controls = self.row.entry.published, self.control.entry.published
-        return None if own is None or controls is None else own - controls
+        row_score, control_score = self.row.entry.published, self.control.entry.published
+        return None if row_score is None or control_score is None else row_score - control_score
 
     @property
     def equal_steps(self) -> bool:
@@ -120,11 +120,11 @@ class Results:
                 lost = [str(seed) for seed, other in entry.missing.items() if other == reason]
                 yield f"{entry.name}, with seed{'s' * (len(lost) > 1)} {', '.join(lost)}, {reason}"
         yield from cautions([row.training for row in self.rows])
-        for each in self.comparisons:
-            row, control, seeds = each.row, each.control, each.intervals[MAIN].seeds
+        for comparison in self.comparisons:
+            row, control, seeds = comparison.row, comparison.control, comparison.intervals[MAIN].seeds
             if seeds < max(len(row.runs), len(control.runs)):
                 yield f"{row.name} is compared with {control.name} on only {seeds} of the seeds."
-        if any(each.intervals[MAIN].seeds == 1 for each in self.comparisons):
+        if any(comparison.intervals[MAIN].seeds == 1 for comparison in self.comparisons):
             yield ONE_SEED
         for row in self.rows:
             yield from row.untrained_stages()
@@ -136,13 +136,14 @@ def measure(subject: Subject, data_sets: DataSets, outputs: Sequence[Path] = ())
     if not stages:
         reasons = "".join(f"\n  {note}" for note in Results(subject, [], [], []).notes())
         raise UserError(f"No row has a result.{reasons}")
-    read = {stage: data_sets.read(stage.data_settings()) for stage in stages}
+    loaded = {stage: data_sets.read(stage.data_settings()) for stage in stages}
     for output in outputs:
-        refuse_to_overwrite(output, (file for each in set(read.values()) for file in each.input_files()), "-o")
-    data = {stage: held_out_data(each, subject.split, stage.folder.path) for stage, each in read.items()}
-    for line in dict.fromkeys(
-        line for stage in stages for line in data[stage].notices if line not in read[stage].notices
-    ):
+        refuse_to_overwrite(
+            output, (file for prepared in set(loaded.values()) for file in prepared.input_files()), "-o"
+        )
+    data = {stage: held_out_data(prepared, subject.split, stage.folder.path) for stage, prepared in loaded.items()}
+    new_notices = [line for stage in stages for line in data[stage].notices if line not in loaded[stage].notices]
+    for line in dict.fromkeys(new_notices):
         notice(line)
     images = _common_images(data, subject.split)
     references = [image.captions for image in images]
@@ -153,27 +154,32 @@ def measure(subject: Subject, data_sets: DataSets, outputs: Sequence[Path] = ())
         return Run(stage, data[stage], captions, scores.corpus, {name: image_values(scores, name) for name in COMPARED})
 
     finished = [entry for entry in subject.entries if entry.runs]
-    rows = {entry.name: RowResult(entry, {seed: run(each) for seed, each in entry.runs.items()}) for entry in finished}
+    rows = {
+        entry.name: RowResult(entry, {seed: run(stage) for seed, stage in entry.runs.items()}) for entry in finished
+    }
     comparisons = [_compare(row, rows[name]) for row in rows.values() for name in row.entry.controls if name in rows]
     return Results(subject, images, list(rows.values()), comparisons)
 
 
 def _common_images(data: dict[Trained, PreparedData], split: str) -> list[ImageRecord]:
-    scored = {each: [image for image in each.images if image.split == split] for each in data.values()}
-    described = {each: [(image.id, image.captions) for image in images] for each, images in scored.items()}
-    first, *others = data
-    for stage in others:
+    scored = {prepared: [image for image in prepared.images if image.split == split] for prepared in data.values()}
+    described = {prepared: [(image.id, image.captions) for image in images] for prepared, images in scored.items()}
+    first, *other_stages = data
+    for stage in other_stages:
         if described[data[stage]] != described[data[first]]:
             raise UserError(
-                f"{first.folder.path} and {stage.folder.path} have other {split} images, so they do not compare. "
-                "Leave one out, or score both on the same data with data=PATH."
+                f"{first.folder.path} and {stage.folder.path} have different {split} images, "
+                "so they cannot be compared. Leave one out, or score both on the same data with data=PATH."
             )
     return scored[data[first]]
 
 
 def _compare(row: RowResult, control: RowResult) -> Comparison:
-    """Runs with one seed share their earlier stages and their batches. With no seed in common, any pairing is fair."""
+    """Pairs runs by seed, since those share earlier stages and batches. With no seed in common, any pairing is fair."""
     shared = [(run, control.runs[seed]) for seed, run in row.runs.items() if seed in control.runs]
     pairs = shared or list(zip(row.runs.values(), control.runs.values(), strict=False))
-    differences = {name: np.stack([own.values[name] - other.values[name] for own, other in pairs]) for name in COMPARED}
+    differences = {
+        name: np.stack([row_run.values[name] - control_run.values[name] for row_run, control_run in pairs])
+        for name in COMPARED
+    }
     return Comparison(row, control, {name: paired_interval(values) for name, values in differences.items()})

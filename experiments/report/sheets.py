@@ -1,4 +1,4 @@
-"""The report's two tables and the words around them, before any format."""
+"""The report's two tables and their captions, independent of the output format."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class Sheet:
         return list(zip(*self.columns.values(), strict=True))
 
     def spelt(self, text: Callable[[str], str], number: Callable[[str], str] = str) -> list[tuple[str, ...]]:
-        """The headings and then the lines, in a format's own spelling."""
+        """The headings and then the lines, with each cell passed through the format's `text` or `number` function."""
         columns = (
             [text(name), *map(text if name in self.text else number, cells)] for name, cells in self.columns.items()
         )
@@ -54,14 +54,14 @@ def score_sheet(results: Results) -> Sheet:
 
 def difference_sheet(results: Results) -> Sheet:
     comparisons = results.comparisons
-    intervals = [each.intervals[MAIN] for each in comparisons]
+    intervals = [comparison.intervals[MAIN] for comparison in comparisons]
     columns = {
-        "row": [each.row.name for each in comparisons],
-        "control": [each.control.name for each in comparisons],
+        "row": [comparison.row.name for comparison in comparisons],
+        "control": [comparison.control.name for comparison in comparisons],
         "difference": [signed(interval.difference) for interval in intervals],
         "95% interval": [f"{signed(interval.low)} to {signed(interval.high)}" for interval in intervals],
-        "in the paper": [signed(each.published) for each in comparisons],
-        "verdict": [each.verdict() for each in comparisons],
+        "in the paper": [signed(comparison.published) for comparison in comparisons],
+        "verdict": [comparison.verdict() for comparison in comparisons],
     }
     caption = f"Each row's {MAIN} minus its control's. {coverage(results)}"
     return Sheet(caption, columns, ("row", "control", "verdict"))
@@ -77,17 +77,17 @@ def with_short_verdicts(sheet: Sheet) -> Sheet:
     if CANNOT_TELL not in verdicts:
         return sheet
     short, _, reason = CANNOT_TELL.partition(": ")
-    columns = sheet.columns | {"verdict": [short if each == CANNOT_TELL else each for each in verdicts]}
+    columns = sheet.columns | {"verdict": [short if verdict == CANNOT_TELL else verdict for verdict in verdicts]}
     return Sheet(f"{sheet.caption} “{short.capitalize()}” means that {reason}.", columns, sheet.text)
 
 
 def coverage(results: Results) -> str:
-    several = any(each.intervals[MAIN].seeds > 1 for each in results.comparisons)
+    several = any(comparison.intervals[MAIN].seeds > 1 for comparison in results.comparisons)
     return f"The intervals are paired, and cover {'both seeds and images' if several else 'images but not seeds'}."
 
 
 def headline(results: Results) -> str:
-    outcomes = Counter(each.outcome() for each in results.comparisons)
+    outcomes = Counter(comparison.outcome() for comparison in results.comparisons)
     if not outcomes:
         return "No row has a control to be compared with."
     parts = [f"{outcomes[name]} {name}" for name in ("better", "worse") if outcomes[name]]

@@ -30,7 +30,7 @@ class Subject:
 
 
 def subject_of_study(record: StudyRecord, runs_dir: Path, places: Places | Mapping[str, Places]) -> Subject:
-    """`places` holds for all stages, or is given by key."""
+    """`places` is one value for all stages, or a mapping from each stage's key."""
     entries = []
     for row in record.rows:
         entry = Entry(row.name, {}, row.controls, row.published)
@@ -65,8 +65,12 @@ def subject_of_folders(paths: Sequence[Path], split: str, places: Places) -> Sub
 
 
 def _captioners(paths: Sequence[Path]) -> Iterator[StageFolder]:
-    """Passes over what else a pattern such as runs/* brings."""
-    found = {each.resolve(): each for given in paths for each in _stage_folders(given, alone=len(paths) == 1)}
+    """The finished captioner stages. Other folders, which a pattern such as runs/* also matches, are skipped."""
+    found = {
+        stage_path.resolve(): stage_path
+        for given in paths
+        for stage_path in _stage_folders(given, alone=len(paths) == 1)
+    }
     for path in found.values():
         folder = StageFolder(path)
         if not folder.result():
@@ -88,5 +92,5 @@ def _stage_folders(path: Path, alone: bool) -> list[Path]:
     studies = sorted(str(record.parent) for record in path.glob(f"*/{RECORD_FILE}"))
     if not stages and (alone or not studies):
         advice = f"Give one study's folder: {', '.join(studies[:6])}" if studies else "Give the folder that holds one."
-        raise UserError(f"{path} is no study or stage. {advice}")
+        raise UserError(f"{path} is not a study or a stage. {advice}")
     return stages

@@ -1,4 +1,4 @@
-"""A stage's folder: named by all that decides its result, so a finished one is reused and a stale one never is."""
+"""A stage's folder. Its name has a digest of all that decides the result, so only an up-to-date result is reused."""
 
 import json
 import secrets
@@ -31,7 +31,7 @@ def kept_start(result: Mapping[str, Any]) -> bool:
 
 
 def stage_lock(runs_dir: Path, key: str) -> BaseFileLock:
-    """By key and not by folder, since two recipes may give one stage two names. It ends with its process."""
+    """A lock that ends with its process. It is named by the key, since two recipes may give one stage two names."""
     return FileLock(runs_dir / f".{key}.lock")
 
 
@@ -48,7 +48,7 @@ class StageFolder:
 
     @classmethod
     def find(cls, runs_dir: Path, name: str, key: str) -> StageFolder:
-        """Two recipes that come to the same stage share the folder of the one that ran first."""
+        """The folder with this key. Two recipes with the same stage share the folder of the one that ran first."""
         return cls(
             min((path for path in runs_dir.glob(f"*-{key}") if path.is_dir()), default=runs_dir / f"{name}-{key}")
         )
@@ -78,11 +78,11 @@ class StageFolder:
         return int(rows[-1]["step"]) if rows else 0
 
     def captions(self, split: str) -> Path:
-        """Where `evaluate` puts them, when it decodes as the model was trained to."""
+        """The file in which `evaluate` saves the split's captions, when no decoding setting is overridden."""
         return captions_path(self.model, split)
 
     def has_captions(self, split: str) -> bool:
-        """Those that are older than the model came from an earlier epoch, while the stage was still training."""
+        """Whether the split has saved captions. Any older than the model are from an earlier epoch, and are ignored."""
         captions = self.captions(split)
         return captions.exists() and captions.stat().st_mtime >= self.model.stat().st_mtime
 
@@ -102,7 +102,7 @@ class StageFolder:
         return self.path / f".captions_{split}.digest"
 
     def records(self) -> list[Path]:
-        """The files that make it a run."""
+        """The run's own files: its checkpoints, curves, settings and results."""
         return [
             self.model,
             self.resume,
@@ -132,7 +132,8 @@ class StageFolder:
     def begin(self, config: Mapping[str, Any], origin: Mapping[str, Any], start: Mapping[str, Any]) -> str:
         """Record one more start, under the stage's lock. Returns the run's id, which lasts over resumes."""
         earlier = self.origin()
-        (self.path / "result.json").unlink(missing_ok=True)  # its model is gone, and it must not vouch for the next
+        # An old result would make the new, unfinished model look finished.
+        (self.path / "result.json").unlink(missing_ok=True)
         remove_partial_files(self.path)
         run: dict[str, Any] = {"id": secrets.token_hex(6), **origin, "seed": config["seed"], "starts": []}
         run |= earlier or {}

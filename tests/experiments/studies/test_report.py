@@ -83,7 +83,7 @@ def test_captions_from_before_the_best_epoch_are_not_used(ablated, report, tmp_p
     ("arguments", "message"),
     [
         (["nowhere"], "There is no nowhere"),
-        (["data"], "is no study or stage"),
+        (["data"], "is not a study or a stage"),
         (["runs/studies"], "Give one study's folder: runs/studies/study-"),
         (["study.yaml", "seeds=8"], "has been trained"),
         (["runs", "-o", "study.yaml"], "-o takes a file that ends in"),
@@ -96,7 +96,7 @@ def test_mistakes_are_named(report, arguments, message):
 
 
 def test_other_images_and_newer_records_are_refused(ablated, report, haf_run, tmp_path):
-    assert "have other test images" in report(ablated.stage(ROW), haf_run).err
+    assert "have different test images" in report(ablated.stage(ROW), haf_run).err
     (tmp_path / "study.json").write_text('{"format": 2}')
     assert "Upgrade captionrl" in report(tmp_path).err
 
