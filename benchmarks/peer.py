@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captionrl.features import GRID, POOLED
-from captionrl.networks.reader import known_words
+from captionrl.networks.reader import replace_unknown
 from captionrl.text.special import EOS
 from datamodules.batch import Batch
 from datamodules.prepared import PreparedData
@@ -58,7 +58,7 @@ class Peer:
         self.optimiser = misc.build_optimizer(self.model.parameters(), options)
 
     def ids(self, references: Tensor) -> Tensor:
-        words = (known_words(references, len(self.vocabulary)) - EOS).clamp_min(0)[..., :LABEL_LENGTH]
+        words = (replace_unknown(references, len(self.vocabulary)) - EOS).clamp_min(0)[..., :LABEL_LENGTH]
         return F.pad(words, (0, LABEL_LENGTH - words.shape[-1]))
 
     def batch(self, batch: Batch) -> PeerBatch:

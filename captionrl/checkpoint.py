@@ -17,7 +17,7 @@ from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
-from captionrl.runtime.files import atomic_write, is_whole_zip
+from captionrl.runtime.files import atomic_write, is_intact_zip
 from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, withheld
 from captionrl.text.vocabulary import Vocabulary
 
@@ -84,7 +84,7 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     error = UserError(f"{path} is damaged or is not a captionrl checkpoint. Give a finished stage's folder.")
-    if not is_whole_zip(path):
+    if not is_intact_zip(path):
         raise error
     try:
         stored: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)

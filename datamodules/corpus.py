@@ -17,13 +17,13 @@ import captionrl.metrics.cider
 import captionrl.text
 from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.metrics.cider import IdfTable
-from captionrl.networks.reader import known_words
+from captionrl.networks.reader import replace_unknown
 from captionrl.policies.tokenizer import LENGTH_QUANTILE
 from captionrl.runtime.files import file_digest, value_digest
 from captionrl.text.special import EOS, PAD, SPECIAL_TOKENS
 from captionrl.text.tokenizer import is_unspaced, tokenize_all
 from captionrl.text.vocabulary import Vocabulary
-from datamodules.annotations import collection_paused
+from datamodules.annotations import gc_paused
 from datamodules.cache_files import read_cached, write_cached
 from datamodules.records import ImageRecord
 
@@ -54,7 +54,7 @@ class Corpus:
         if cached := read_cached(path):
             stored: dict[str, Any] = torch.load(io.BytesIO(cached), weights_only=True)
             return cls(Vocabulary(**stored.pop("vocabulary")), **stored)
-        with collection_paused():
+        with gc_paused():
             corpus = cls.build(images, min_count, digest)
         saved = io.BytesIO()
         torch.save(vars(corpus) | {"vocabulary": asdict(corpus.vocabulary)}, saved)
@@ -92,7 +92,7 @@ class Corpus:
         """(V,), how often each token occurs in these images' captions, with rare words as UNK."""
         chosen = torch.zeros(len(self.counts), dtype=torch.bool).index_fill_(0, torch.tensor(images), True)
         tokens = self.tokens[chosen.repeat_interleave(self.counts).repeat_interleave(self.lengths)]
-        return known_words(tokens, len(self.vocabulary)).bincount(minlength=len(self.vocabulary))
+        return replace_unknown(tokens, len(self.vocabulary)).bincount(minlength=len(self.vocabulary))
 
     def references(self, images: Tensor) -> Tensor:
         """(B, R, L), padded along both of the last two axes."""

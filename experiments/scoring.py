@@ -1,6 +1,6 @@
 """What `captionrl score` does: scoring a results file against a file or folder of references."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,6 +10,7 @@ from captionrl.errors import UserError, unknown
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
 from captionrl.metrics.scores import (
     DEFAULT_METRICS,
+    Metrics,
     Scores,
     image_metrics,
     parse_metrics,
@@ -17,12 +18,13 @@ from captionrl.metrics.scores import (
     text_metrics,
 )
 from captionrl.runtime.files import atomic_write, refuse_to_overwrite, write_json
-from datamodules.annotations import collection_paused, read_annotations, records_of
+from datamodules.annotations import gc_paused, read_annotations, records_of
 from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
 from datamodules.records import ImageFiles, ImageRecord
 from experiments.evaluation.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
-lazy from experiments.evaluation.clip_scores import (  # text alone does not wait for these imports
+lazy from captionrl.metrics.user_metrics import UserMetric
+lazy from experiments.evaluation.clip_scores import (  # text-only metrics should not wait for these slow imports
     ClipScorer,
     find_image_files,
 )
@@ -50,7 +52,7 @@ class FileScores:
 def score_files(
     predictions_path: Path | str,
     references_path: Path | str,
-    metrics: Iterable[str] | str = DEFAULT_METRICS,
+    metrics: Metrics = DEFAULT_METRICS,
     against: Path | str | None = None,
     split: str | None = None,
     subset: bool = False,
@@ -62,8 +64,8 @@ def score_files(
     images, compared by a paired bootstrap. `metrics` is as in `captionrl.metrics.score_captions`, and may also name
     clipscore and refclipscore, for which the images must lie where training would find them.
     """
-    metrics = parse_metrics(metrics, with_images=True)
-    with collection_paused():
+    chosen_metrics = parse_metrics(metrics, with_images=True)
+    with gc_paused():
         results_files = [Path(path) for path in (predictions_path, against) if path is not None]
         annotations = read_annotations(Path(references_path), results_files)
         records = records_of(annotations)
@@ -75,14 +77,19 @@ def score_files(
         if subset:
             chosen, notes = _only_predicted(chosen, captions, notes)
         _require_all(chosen, captions, predictions_path, "Add them, or score only the others with --subset.")
-        rivals = {}
+        second_captions = {}
         if against is not None:
-            rival = match_predictions(Path(against), finder, subset)
-            rivals, notes = rival.captions, notes + [note for note in rival.notes if note not in notes]
-            _require_all(chosen, rivals, against, "A comparison needs the same images in both files.")
+            second_file = match_predictions(Path(against), finder, subset)
+            second_captions, notes = (
+                second_file.captions,
+                notes + [note for note in second_file.notes if note not in notes],
+            )
+            _require_all(chosen, second_captions, against, "A comparison needs the same images in both files.")
 
         inputs = [*results_files, *annotations.sources, *(record.path for record in records)]
-        score = _scorer(chosen, metrics, _image_files(Path(references_path), annotations.entries, chosen, inputs))
+        score = _scorer(
+            chosen, chosen_metrics, _image_files(Path(references_path), annotations.entries, chosen, inputs)
+        )
         scores = score(captions)
         result = FileScores(
             corpus=scores.corpus,
@@ -97,9 +104,9 @@ def score_files(
             inputs=inputs,
         )
         if against is not None:
-            rival_scores = score(rivals)
-            result.against, result.comparison = rival_scores.corpus, paired_bootstrap(scores, rival_scores)
-            result.notes += [f"{against}: {note}" for note in rival_scores.notes if note not in scores.notes]
+            second_scores = score(second_captions)
+            result.against, result.comparison = second_scores.corpus, paired_bootstrap(scores, second_scores)
+            result.notes += [f"{against}: {note}" for note in second_scores.notes if note not in scores.notes]
     return result
 
 
@@ -119,18 +126,18 @@ def _image_files(
 
 
 def _scorer(
-    records: list[ImageRecord], metrics: list[str], find_files: Callable[[], ImageFiles]
+    records: list[ImageRecord], metrics: list[str | UserMetric], find_files: Callable[[], ImageFiles]
 ) -> Callable[[dict[int | str, str]], Scores]:
     """Scores captions by image id. CLIP is loaded once, however many files are scored."""
     references = [record.captions for record in records]
     with_images = image_metrics(metrics)
-    judge = ClipScorer(with_images) if with_images else None
+    clip_scorer = ClipScorer(with_images) if with_images else None
 
     def score(by_id: dict[int | str, str]) -> Scores:
         captions = [by_id[record.id] for record in records]
         scores = score_captions(captions, references, text_metrics(metrics))
-        if judge:
-            scores.add(judge.score(captions, references, find_files))
+        if clip_scorer:
+            scores.add(clip_scorer.score(captions, references, find_files))
         return scores
 
     return score

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.metrics.retrieval import Recall
-from captionrl.networks.reader import cosines, present
+from captionrl.networks.reader import cosines, flatten_references
 from captionrl.networks.sentence import SentenceNetwork, sentence_hinge
 from captionrl.runtime.ranks import gather_objects, gather_rows
 from captionrl.runtime.settings import require_range
@@ -42,14 +42,16 @@ class EmbeddingModule(StageModule):
         self.is_sn = isinstance(network, SentenceNetwork)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        captions, _ = present(batch.references)
+        captions, _ = flatten_references(batch.references)
         if self.is_sn:
             return self.networks.sn.embed_candidates(captions), self.networks.sn.embed_references(captions)
         return self.networks.embedding.embed_captions(captions), self.networks.embedding.embed_images(batch.features)
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
         queries, keys = self.embed(batch)
-        image = present(batch.all_references)[1]  # each rank scores the whole batch, to have all the negatives
+        image = flatten_references(batch.all_references)[
+            1
+        ]  # each rank scores the whole batch, to have all the negatives
         start = int((image < batch.share.start).sum())
         queries = gather_rows(queries, start, len(image))
         if self.is_sn:
@@ -67,7 +69,7 @@ class EmbeddingModule(StageModule):
         return {"image_ids": batch.image_ids, "queries": queries, "keys": keys}
 
     def validation_step(self, batch: Batch, _: int) -> None:
-        counts = present(batch.references)[1].bincount().tolist()
+        counts = flatten_references(batch.references)[1].bincount().tolist()
         queries, keys = (side.cpu() for side in self.embed(batch))
         sides = list(zip(queries.split(counts), keys.split(counts if self.is_sn else 1), strict=True))
         if self.is_sn:  # the query is an image's first caption, and the keys are its other captions

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.reader import cosines, present
+from captionrl.networks.reader import cosines, flatten_references
 from captionrl.networks.sentence import SentenceNetwork, sentence_hinge
 from datamodules.batch import Batch
 from rewards.rollout import Rollout
@@ -43,6 +43,6 @@ class SentenceReward(nn.Module):
     def _references(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """A step scores the same batch several times."""
         if self._embedded is None or self._embedded[0] is not batch:
-            captions, image = present(batch.all_references)
+            captions, image = flatten_references(batch.all_references)
             self._embedded = batch, self.network.embed_references(captions), image
         return self._embedded[1:]

@@ -7,8 +7,11 @@ from captionrl.features import LEVELS, POOLED, Level
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders import DECODERS, DecoderSettings
 from captionrl.networks.reader import ReaderSettings
+from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.text.special import EOS
+from captionrl.text.vocabulary import Vocabulary
 from datamodules.batch import Batch
+from rewards.rollout import Rollout
 
 WIDTHS = dict(zip(LEVELS, (6, 7, 5), strict=True))
 A, B, C, D = range(4, 8)  # the first words of a vocabulary
@@ -59,3 +62,9 @@ def trimmed(tokens):
 def gradients(loss, network):
     parameters = dict(network.named_parameters())
     return dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values())), strict=True))
+
+
+def rollout(tokens, batch=None, vocabulary=None, **fields):
+    """Of a word decoder's (B, S, T) tokens."""
+    vocabulary = vocabulary or Vocabulary([])
+    return Rollout(tokens, batch, WordTokenizer(len(vocabulary)).for_data(vocabulary), **fields)

@@ -1,7 +1,10 @@
 """The docs' examples run, and the docs name what exists."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,17 +22,30 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(("page", "count"), [("docs/extending.md", 3), ("docs/recipes.md", 4)])
+@pytest.mark.parametrize(("page", "count"), [("docs/extending.md", 8), ("docs/recipes.md", 4), ("docs/python.md", 2)])
 def test_the_guides_commands_run(page, count, command, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in blocks(page, "python") + blocks(page, "yaml"):
-        (tmp_path / source.split()[1]).write_text(source, "utf-8")
+        if source.startswith("# my"):
+            assert len(source.splitlines()) < 30
+            (tmp_path / source.split()[1]).write_text(source, "utf-8")
     lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
     assert len(lines) == count
     for _, *arguments in lines:
         last = command(*arguments, "--json", **tiny).json["stages"][-1]
-        decoder = [argument for argument in arguments if argument.startswith("decoder=my")]
-        assert command("evaluate", last["dir"], *decoder, "--json", split="val").json == last["val"]
+        own = [argument.replace("metrics=", "metrics=bleu,rouge,cider,") for argument in arguments]
+        own = [argument for argument in own if argument.startswith(("decoder=my", "metrics="))]
+        assert command("evaluate", last["dir"], *own, "--json", split="val").json == last["val"]
+
+
+def test_the_python_guide_runs_as_a_script_with_no_main_guard(tmp_path):
+    (tmp_path / "script.py").write_text("\n".join(blocks("docs/python.md", "python")), "utf-8")
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    ended = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0 and "nanobind" not in ended.stderr, ended.stderr
+    assert all(text in ended.stdout for text in ("'control': 'scst'", "'test/CIDEr'", "'caption'"))
+    assert ended.stderr.count("Stages left to train") == 1
+    assert '"reward/short"' in next(tmp_path.glob("runs/short-*/curves.jsonl")).read_text()
 
 
 def test_the_least_data_trains_and_its_curves_are_read(command, tiny, tmp_path, capsys):

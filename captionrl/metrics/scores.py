@@ -93,7 +93,8 @@ def parse_metrics(
     metrics: Metrics, with_images: bool = False, options: Mapping[str, Mapping[str, Any]] | None = None
 ) -> list[str | UserMetric]:
     """The built-in metrics that were asked for, in the order of the usual table, and then the user's own."""
-    known, names, own = (*METRICS, *IMAGE_METRICS), [], list[UserMetric]()
+    known, names = (*METRICS, *IMAGE_METRICS), []
+    own: list[UserMetric] = []
     for metric in split_metrics(metrics) if isinstance(metrics, str) else metrics:
         if not isinstance(metric, str):
             name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from captionrl.features import POOLED, Features
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.layers import ImageMap
-from captionrl.networks.reader import CaptionReader, ReaderSettings, unit
+from captionrl.networks.reader import CaptionReader, ReaderSettings, l2_normalise
 
 
 class EmbeddingNetwork(Network):
@@ -22,10 +22,10 @@ class EmbeddingNetwork(Network):
         nn.init.zeros_(self.caption_map.weight)
 
     def embed_images(self, features: Features) -> Tensor:  # (B, J)
-        return unit(self.image_map(features).vectors[:, 0])
+        return l2_normalise(self.image_map(features).vectors[:, 0])
 
     def embed_states(self, hidden: Tensor) -> Tensor:
-        return unit(self.caption_map(hidden))
+        return l2_normalise(self.caption_map(hidden))
 
     def embed_captions(self, captions: Tensor) -> Tensor:  # (N, T) to (N, J)
         return self.embed_states(self.reader.last(captions))

@@ -1,4 +1,4 @@
-"""An LSTM that reads captions, for the networks that judge them."""
+"""An LSTM caption encoder, for the auxiliary networks that score captions."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,7 @@ class CaptionReader(nn.Module):
 
     def forward(self, captions: Tensor) -> tuple[Tensor, Packed]:
         """The states after BOS and after each token of (N, T) captions, packed; they unpack to (N, T + 1, H)."""
-        tokens = F.pad(known_words(captions, self.embedding.num_embeddings), (1, 0), value=BOS)
+        tokens = F.pad(replace_unknown(captions, self.embedding.num_embeddings), (1, 0), value=BOS)
         packed = Packed(tokens)
         state: State = self.lstm.zeros(len(tokens))
         hidden = []
@@ -53,18 +53,18 @@ class CaptionReader(nn.Module):
         return hidden.index_select(0, positions.amax(1))
 
 
-def known_words(tokens: Tensor, vocabulary: int) -> Tensor:
-    """References keep an id for each rare word, so that scores tell them apart. A network sees UNK."""
+def replace_unknown(tokens: Tensor, vocabulary: int) -> Tensor:
+    """Replace ids outside the vocabulary with UNK. References give rare words their own ids, for the metrics' sake."""
     return tokens.masked_fill(tokens >= vocabulary, UNK)
 
 
-def present(references: Tensor) -> tuple[Tensor, Tensor]:
-    """The real captions (N, L) of (B, R, L) references, and the image (N,) of each."""
+def flatten_references(references: Tensor) -> tuple[Tensor, Tensor]:
+    """The captions (N, L) in (B, R, L) references that are not padding, and the image (N,) of each."""
     image, number = (references[..., 0] != PAD).nonzero(as_tuple=True)
     return references[image, number], image
 
 
-def unit(vectors: Tensor) -> Tensor:
+def l2_normalise(vectors: Tensor) -> Tensor:
     """Unit length, in at least single precision: bf16 cannot tell close cosines apart."""
     return F.normalize(vectors.to(torch.promote_types(vectors.dtype, torch.float32)), dim=-1)
 

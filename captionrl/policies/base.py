@@ -23,13 +23,13 @@ class Step(NamedTuple):
 
 
 class Policy(Network, ABC):
-    """A subclass gives `tokenizer`, `levels`, `encode`, `start` and `step`. It may override the rest for speed."""
+    """A subclass gives `tokenizer`, `levels`, `start` and `step`. It may override the rest for speed."""
 
     tokenizer: Tokenizer
 
-    @abstractmethod
     def encode(self, features: Features) -> Any:
         """The work that is done once per image. The result comes back as `memory`."""
+        return features
 
     @abstractmethod
     def start(self, memory: Any, rows: ActiveCaptions) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from captionrl.networks.reader import known_words
+from captionrl.networks.reader import replace_unknown
 from captionrl.policies.tokenizer import Tokenizer
 from captionrl.text import tokenizer as treebank
 from captionrl.text.special import BOS, EOS, PAD, UNK
@@ -31,7 +31,7 @@ class WordTokenizer(Tokenizer):
         return self.data_vocabulary.token(token)
 
     def encode_references(self, texts: Sequence[Sequence[str]], word_ids: Tensor) -> Tensor:
-        return known_words(word_ids, self.size)
+        return replace_unknown(word_ids, self.size)
 
     def usual_length(self, texts: Sequence[str], in_words: int) -> int:
         return in_words

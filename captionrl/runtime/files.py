@@ -15,8 +15,8 @@ from captionrl.errors import UserError
 
 
 @contextmanager
-def naming_failures(path: Path) -> Iterator[None]:
-    """A failed write names no file, and `torch.save` hides it behind an error of its own."""
+def errors_with_path(path: Path) -> Iterator[None]:
+    """Add `path` to the OSError of a failed write, also when `torch.save` has wrapped it in a RuntimeError."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -28,11 +28,11 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[IO[bytes]]:
-    """A binary file that takes the place of `path` only once it is whole."""
+    """A binary file that replaces `path` only once it is completely written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with naming_failures(path):
+        with errors_with_path(path):
             with partial.open("wb") as file:
                 yield file
                 file.flush()
@@ -43,7 +43,7 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
 
 
 def refuse_to_overwrite(output: Path, inputs: Iterable[Path], option: str) -> None:
-    """Call it before the work. Links and other spellings of a path count as the file itself."""
+    """Raise if `output` is one of `inputs`, even through a link. Call it before the work starts."""
     if not output.exists():
         return
     status = output.stat()
@@ -53,7 +53,7 @@ def refuse_to_overwrite(output: Path, inputs: Iterable[Path], option: str) -> No
 
 
 def remove_partial_files(folder: Path) -> None:
-    """What killed writers left. The caller knows that nothing else is writing there."""
+    """Delete the temporary files of killed writers. The caller must be sure that nothing else is writing there."""
     for partial in folder.glob(".*.partial"):
         partial.unlink()
 
@@ -63,14 +63,14 @@ def write_json(path: Path, value: Any) -> None:
         file.write(json.dumps(value, indent=1).encode() + b"\n")
 
 
-def is_whole_zip(path: Path) -> bool:
-    """`torch.load` does not check its archive's CRCs. An unchanged file is read only once."""
+def is_intact_zip(path: Path) -> bool:
+    """Check the archive's CRCs, which `torch.load` does not do. An unchanged file is read only once."""
     status = path.stat()
-    return _is_whole_zip(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _is_intact_zip(path.resolve(), (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 @cache
-def _is_whole_zip(path: Path, _stamp: object) -> bool:
+def _is_intact_zip(path: Path, _stamp: object) -> bool:
     with path.open("rb") as file:
         try:
             return zipfile.ZipFile(file).testzip() is None

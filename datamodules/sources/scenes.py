@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from captionrl.runtime.files import file_digest, naming_failures
+from captionrl.runtime.files import errors_with_path, file_digest
 from captionrl.runtime.progress import notice
 from datamodules.cache_files import read_cached_json, write_cached_json
 from datamodules.sources.digests import content_digests
@@ -55,7 +55,7 @@ def write_scenes(cache_dir: Path, count: int) -> Path:
         for name, contents in _scene_files(count):
             path = folder / name
             if not path.exists() or path.read_bytes() != contents:  # another process may be reading the sound ones
-                with naming_failures(path):
+                with errors_with_path(path):
                     path.write_bytes(contents)
             digests[name] = file_digest(path)
         write_cached_json(manifest, digests)

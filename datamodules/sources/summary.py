@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError
-from datamodules.annotations import collection_paused
+from datamodules.annotations import gc_paused
 from datamodules.annotations.entries import Entry
 from datamodules.records import SPLITS
-from datamodules.sources.dataset import DEFAULT_SCENE_COUNT, existing_path, judge_missing, photo_contents, survey_data
+from datamodules.sources.dataset import DEFAULT_SCENE_COUNT, check_missing_files, existing_path, photo_ids, survey_data
 from datamodules.sources.digests import content_digests
 from datamodules.sources.downloads import ARCHIVES, dataset_folder, missing_archives
 from datamodules.sources.scenes import SCENES, write_scenes
@@ -23,11 +23,11 @@ def summarise(data: str, cache_dir: Path, features: Path | None = None) -> dict[
     if data == SCENES:
         data = str(write_scenes(cache_dir, DEFAULT_SCENE_COUNT))
     path = _downloaded(data, cache_dir) if data in ARCHIVES else existing_path(data)
-    with collection_paused():
+    with gc_paused():
         survey = survey_data(path, cache_dir, features)
     entries, notices, problems = survey.entries, list(survey.notices), []
     try:
-        notices += judge_missing(survey)
+        notices += check_missing_files(survey)
         entries = survey.found()
     except UserError as error:
         problems.append(str(error))
@@ -35,7 +35,7 @@ def summarise(data: str, cache_dir: Path, features: Path | None = None) -> dict[
     contents = [str(entry.id) for entry in entries]
     if not problems:
         paths = [Path(file) for file in survey.paths if file]
-        contents = photo_contents(entries, paths, content_digests(paths, cache_dir))
+        contents = photo_ids(entries, paths, content_digests(paths, cache_dir))
     try:
         notices += complete_splits(entries, contents)
     except UserError as error:

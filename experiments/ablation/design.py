@@ -130,7 +130,7 @@ class Design:
             if stage.config.runs_dir != first_stage.config.runs_dir:
                 raise UserError(f"The rows '{first}' and '{name}' differ in runs_dir. A study has only one.")
             if scored_on(stage) != expected:
-                raise UserError(f"'{first}' and '{name}' have other {self.study.split} images, so they do not compare.")
+                raise UserError(f"'{first}' and '{name}' have different {self.study.split} images.")
 
 
 def _named_starts(stage: Stage) -> set[str]:

@@ -29,12 +29,14 @@ def train_and_caption(task: Task) -> None:
         runner.run_stage(each.stage)
     if task.split and not task.is_done():
         config, folder = task.stage.config, task.folder
-        keys = {f"trainer.{name}": value for name, value in hardware(config.trainer).items()} | places_of(task.stage)
+        keys = {f"trainer.{name}": value for name, value in hardware(config.trainer).items()} | data_paths_of(
+            task.stage
+        )
         keys |= {"workers": config.workers, "split": task.split, "output": str(folder.captions(task.split))}
         evaluate(folder.path, keys)
 
 
-def places_of(stage: Stage) -> dict[str, Any]:
+def data_paths_of(stage: Stage) -> dict[str, Any]:
     """Where the study's settings say that things are. A reused stage may have been trained with them elsewhere."""
     first = stage.lineage()[0].config
     assert isinstance(first, XeConfig | RlConfig)

@@ -12,13 +12,13 @@ from experiments.ablation.command import prepare_study
 from experiments.ablation.design import Design
 from experiments.ablation.record import RECORD_FILE, StudyRecord
 from experiments.ablation.study import SCORED_SPLITS, names_a_study
-from experiments.ablation.work import places_of
+from experiments.ablation.work import data_paths_of
 from experiments.config.keys import apply
 from experiments.report.exports import as_csv, as_latex, as_markdown
 from experiments.report.html import as_html
 from experiments.report.results import Results, measure
-from experiments.report.subject import Subject, subject_of_folders, subject_of_study
-from experiments.report.trained import Places, StudyPlaces
+from experiments.report.subject import ReportInput, subject_of_folders, subject_of_study
+from experiments.report.trained import DataPaths, StudyDataPaths
 from experiments.training.runner import DataSets
 
 FORMATS = (".html", ".md", ".tex", ".csv")
@@ -26,7 +26,7 @@ GALLERY_SIZE = 48
 
 
 @dataclass
-class ReportKeys(Places):
+class ReportKeys(DataPaths):
     split: str | None = None  # a study's own, or else test
 
     def __post_init__(self) -> None:
@@ -61,12 +61,12 @@ def report_runs(
     return results
 
 
-def _subject_of_design(design: Design, record: StudyRecord) -> Subject:
-    places = {key: StudyPlaces(**places_of(task.stage)) for key, task in design.tasks.items() if task.split}
+def _subject_of_design(design: Design, record: StudyRecord) -> ReportInput:
+    places = {key: StudyDataPaths(**data_paths_of(task.stage)) for key, task in design.tasks.items() if task.split}
     return subject_of_study(record, design.runs_dir, places)
 
 
-def _subject_of_paths(runs: Sequence[Path], keys: ReportKeys) -> Subject:
+def _subject_of_paths(runs: Sequence[Path], keys: ReportKeys) -> ReportInput:
     if len(runs) > 1 or not (runs[0] / RECORD_FILE).exists():
         return subject_of_folders(runs, keys.split or "test", keys)
     record = StudyRecord.load(runs[0])

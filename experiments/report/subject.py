@@ -8,7 +8,7 @@ from pathlib import Path
 from captionrl.errors import UserError
 from captionrl.runtime.progress import notice
 from experiments.ablation.record import RECORD_FILE, StudyRecord
-from experiments.report.trained import Places, Trained
+from experiments.report.trained import DataPaths, Trained
 from experiments.training.folders import StageFolder
 
 
@@ -22,29 +22,29 @@ class Entry:
 
 
 @dataclass
-class Subject:
+class ReportInput:
     title: str
     source: str | None
     split: str
     entries: list[Entry]
 
 
-def subject_of_study(record: StudyRecord, runs_dir: Path, places: Places | Mapping[str, Places]) -> Subject:
-    """`places` holds for all stages, or is given by key."""
+def subject_of_study(record: StudyRecord, runs_dir: Path, places: DataPaths | Mapping[str, DataPaths]) -> ReportInput:
+    """`places` is one value for all stages, or a mapping from each stage's key."""
     entries = []
     for row in record.rows:
         entry = Entry(row.name, {}, row.controls, row.published)
         for run in row.runs:
             folder = StageFolder.find(runs_dir, "", run.key)
             if folder.result() and (not run.failure or folder.has_captions(record.split)):
-                entry.runs[run.seed] = Trained(folder, places if isinstance(places, Places) else places[run.key])
+                entry.runs[run.seed] = Trained(folder, places if isinstance(places, DataPaths) else places[run.key])
             else:
                 entry.missing[run.seed] = f"failed: {run.failure}" if run.failure else "has not finished."
         entries.append(entry)
-    return Subject(record.title, record.source, record.split, entries)
+    return ReportInput(record.title, record.source, record.split, entries)
 
 
-def subject_of_folders(paths: Sequence[Path], split: str, places: Places) -> Subject:
+def subject_of_folders(paths: Sequence[Path], split: str, places: DataPaths) -> ReportInput:
     """Folders that differ only in their seeds make one row. The first row is the control of the others."""
     groups: list[tuple[str, dict[int, Trained]]] = []
     for stage in (Trained(folder, places) for folder in _captioners(paths)):
@@ -61,12 +61,16 @@ def subject_of_folders(paths: Sequence[Path], split: str, places: Places) -> Sub
         name += f" ({number})" * any(entry.name == name for entry in entries)
         entries.append(Entry(name, dict(sorted(runs.items())), [entry.name for entry in entries[:1]]))
     title = entries[0].name if len(entries) == 1 else f"Compared with {entries[0].name}"
-    return Subject(title, None, split, entries)
+    return ReportInput(title, None, split, entries)
 
 
 def _captioners(paths: Sequence[Path]) -> Iterator[StageFolder]:
-    """Passes over what else a pattern such as runs/* brings."""
-    found = {each.resolve(): each for given in paths for each in _stage_folders(given, alone=len(paths) == 1)}
+    """The finished captioner stages. Other folders, which a pattern such as runs/* also matches, are skipped."""
+    found = {
+        stage_path.resolve(): stage_path
+        for given in paths
+        for stage_path in _stage_folders(given, alone=len(paths) == 1)
+    }
     for path in found.values():
         folder = StageFolder(path)
         if not folder.result():
@@ -88,5 +92,5 @@ def _stage_folders(path: Path, alone: bool) -> list[Path]:
     studies = sorted(str(record.parent) for record in path.glob(f"*/{RECORD_FILE}"))
     if not stages and (alone or not studies):
         advice = f"Give one study's folder: {', '.join(studies[:6])}" if studies else "Give the folder that holds one."
-        raise UserError(f"{path} is no study or stage. {advice}")
+        raise UserError(f"{path} is not a study or a stage. {advice}")
     return stages

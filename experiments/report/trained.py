@@ -17,7 +17,7 @@ from experiments.training.folders import StageFolder
 
 
 @dataclass
-class Places:
+class DataPaths:
     """Where things are now, if not where they were in training."""
 
     data: str | None = None
@@ -27,20 +27,20 @@ class Places:
     decoder: str | None = None  # file.py:Class; a run's own files are never allowed to name code to run
 
     def given(self) -> dict[str, str]:
-        return {field.name: value for field in fields(Places) if (value := getattr(self, field.name))}
+        return {field.name: value for field in fields(DataPaths) if (value := getattr(self, field.name))}
 
     def hold_training_data(self) -> bool:
         """Captions of other data must not take the place of those in the run's folder."""
         return not (self.data or self.features)
 
 
-class StudyPlaces(Places):
+class StudyDataPaths(DataPaths):
     def hold_training_data(self) -> bool:
         return True  # the stage was found by a key that covers its data's contents
 
 
 class Trained:
-    def __init__(self, folder: StageFolder, places: Places) -> None:
+    def __init__(self, folder: StageFolder, places: DataPaths) -> None:
         self.folder, self.places = folder, places
         self.config, self.origin = folder.config(), folder.origin() or {}
         self.seed, self.key = int(self.config["seed"]), str(self.origin.get("key"))
@@ -59,7 +59,7 @@ class Trained:
         """Those that lie beside it. Of the others, only the key or the checkpoint's digest is known."""
         runs_dir, keys = self.folder.path.resolve().parent, self.origin.get("inputs", {})
         folders = {role: StageFolder.find(runs_dir, "", key) for role, key in keys.items()}
-        return {role: Trained(found, Places()) if found.result() else keys[role] for role, found in folders.items()}
+        return {role: Trained(found, DataPaths()) if found.result() else keys[role] for role, found in folders.items()}
 
     def lineage(self) -> list[Trained]:
         start = self.inputs.get(POLICY)

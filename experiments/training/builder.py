@@ -158,7 +158,7 @@ class Builder:
 
     def _refuse_leak(self, model: Path) -> None:
         seen, pairs = seen_by(model, self.data), zip(self.data.images, self.data.dataset.contents, strict=True)
-        if leaked := [str(image.id) for image, content in pairs if seen.trained_instead(content, image.split)]:
+        if leaked := [str(image.id) for image, content in pairs if seen.leaked_into(content, image.split)]:
             raise UserError(
                 f"{model} trained on {count(len(leaked), 'image')} that this data holds out: "
                 f"{first_few(leaked)}. Give the images the names and splits that they had then."

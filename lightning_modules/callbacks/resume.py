@@ -15,7 +15,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from captionrl.errors import UserError
 from captionrl.formats import check_format
 from captionrl.runtime import termination
-from captionrl.runtime.files import atomic_write, is_whole_zip
+from captionrl.runtime.files import atomic_write, is_intact_zip
 from captionrl.runtime.ranks import sum_over_ranks
 
 
@@ -56,7 +56,7 @@ class WholeCheckpoints(TorchCheckpointIO):
             torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        if not is_whole_zip(Path(path)):
+        if not is_intact_zip(Path(path)):
             raise UserError(f"{path} is damaged. Delete it to train this stage from its start.")
         checkpoint: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         check_format("checkpoint", checkpoint.get("format"), path)

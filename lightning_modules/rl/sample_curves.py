@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.metrics.diagnostics import BAD_ENDINGS
-from captionrl.networks.reader import known_words
+from captionrl.networks.reader import replace_unknown
 from captionrl.runtime.ranks import gather_objects
 from captionrl.text.special import EOS, PAD
 from captionrl.text.vocabulary import Vocabulary
@@ -25,7 +25,7 @@ class SampleCurves(nn.Module):
         tokens = rollout.word_ids
         ended = (tokens == EOS).any(-1)
         words = tokens.count_nonzero(-1) - ended.long()
-        last_word = known_words(tokens.gather(-1, (words[..., None] - 1).clamp_min(0)), len(self.is_bad_ending))
+        last_word = replace_unknown(tokens.gather(-1, (words[..., None] - 1).clamp_min(0)), len(self.is_bad_ending))
         assert rollout.log_probs is not None
         self.latest = {
             "samples/entropy": -rollout.log_probs.sum() / rollout.mask.sum(),  # estimated by the mean of −log p

@@ -7,8 +7,8 @@ from signal import SIGKILL
 import pytest
 import torch
 
-from captionrl.decoding import Samples
-from captionrl.networks.decoders import DECODERS
+from captionrl.networks.decoders import DECODERS, Decoder
+from captionrl.policies import Samples
 from datamodules import datamodule
 from datamodules.features.store import FeatureStore
 from lightning_modules.base import StageModule
@@ -24,7 +24,7 @@ def record_gradients(folder, rank):
 
     def with_fixed_samples(module, batch, _):
         tokens = batch.references[:, :3]
-        rl.sample = lambda decoder, features, *_: Samples(tokens, decoder.score(features, tokens, ban=False))
+        Decoder.sample = lambda decoder, features, *_: Samples(tokens, decoder.score(features, tokens, ban=False))
         return training_step(module, batch, _)
 
     def save(module, optimiser):

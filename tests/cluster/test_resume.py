@@ -15,7 +15,7 @@ from tests.cluster.harness import PATIENCE, Command, Trip, assert_same_stage, ro
 XE_STEP = "lightning_modules.xe.XeModule.training_step"
 RL_STEP = "lightning_modules.rl.module.RlModule.training_step"
 EMBEDDING_STEP = "lightning_modules.embedding.EmbeddingModule.training_step"
-VALIDATION = "lightning_modules.base.StageModule.validation_step"
+VALIDATION = "lightning_modules.captioning.CaptioningModule.validation_step"
 
 
 def saved(runs):
@@ -120,7 +120,7 @@ def test_kills_between_the_files_of_a_stage(train, tmp_path):
 
 def score_as(values, _):
     scores = iter(values)
-    CaptioningModule.score_images = lambda *_: {"CIDEr": next(scores)}
+    CaptioningModule.compute_scores = lambda *_: {"CIDEr": next(scores)}
 
 
 def test_resume_holds_the_latest_epoch_and_the_model_the_best(train, tmp_path):

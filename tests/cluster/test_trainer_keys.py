@@ -74,7 +74,11 @@ def test_bad_settings_are_refused_before_anything_runs(keys, message):
 
 
 def test_settings_without_effect_reuse_the_stage_and_provenance_is_kept(train):
-    folder = train("pretrain-xe", "seed=3", "trainer.logger=true").wait().folders["pretrain-xe"]
+    folder = (
+        train("pretrain-xe", "seed=3", "trainer.logger=true", "trainer.log_every_n_steps=1")
+        .wait()
+        .folders["pretrain-xe"]
+    )
     with next(folder.glob("lightning_logs/*/metrics.csv")).open() as file:
         logged = [float(row["loss/xe"]) for row in csv.DictReader(file) if row["loss/xe"]]
     assert logged == [row["loss/xe"] for row in rows(folder) if "loss/xe" in row]

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from captionrl.decoding import Samples
 from captionrl.text.special import EOS, PAD
 from captionrl.text.vocabulary import Vocabulary
 from lightning_modules.callbacks.collapse import CollapseWarning
 from lightning_modules.captioning import Captioned, CaptioningModule
 from lightning_modules.rl import sample_curves
 from lightning_modules.rl.sample_curves import SampleCurves
+from tests import parts
 from tests.parts import A, B, C, D
 
 VOCABULARY = Vocabulary(["dog", "cat", "runs", "naps"])
@@ -20,7 +20,7 @@ SAME = ["a dog runs"] * 40
 
 def samples(captions, entropy=1.0):
     tokens = torch.tensor(captions)[:, None]
-    return Samples(tokens, -entropy * (tokens != PAD))
+    return parts.rollout(tokens, log_probs=-entropy * (tokens != PAD))
 
 
 class Stage(CaptioningModule):

@@ -9,20 +9,20 @@ import torch
 from torch.testing import assert_close
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.decoding import DecodeSettings, decode, sampling
+from captionrl.decoding import DecodeSettings, decode
 from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
+from captionrl.networks.decoders import base as word_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
 from captionrl.text.vocabulary import Vocabulary
-from lightning_modules.base import OptimiserSettings
 from lightning_modules.rl.module import RlModule
 from lightning_modules.rl.settings import RenSettings, RlSettings, SentencePolicySettings
 from lightning_modules.xe import XeModule, XeSettings
 from rewards.learned import VisionLanguageReward
 from rewards.mix import RewardMix, Term
-from rewards.rollout import Rollout
+from rewards.registry import RewardSettings
 from tests import parts
 from tests.parts import A, B
 
@@ -33,6 +33,10 @@ WORTH = {"": 0.1, "a": 0.9, "b": 0.3, "a a": 0.0, "a b": 1.5, "b a": 0.6, "b b":
 
 def language(rollout):
     return [WORTH[caption] for caption in rollout.captions]
+
+
+def by_word(rollout):
+    return [[{"a": 0.4, "b": -1.0}[word] * (1 + place) for place, word in enumerate(words)] for words in rollout.words]
 
 
 def attached(module):
@@ -53,23 +57,26 @@ class Toy:
         terms = {"language": Term(reward, 1 - weight)} if weight < 1 else {}
         if weight:
             terms["vision"] = Term(VisionLanguageReward(parts.judge(EmbeddingNetwork, 6, width=3)), weight)
+            self.settings.rewards["vision"] = RewardSettings("vision_language")
         self.rewards = RewardMix(terms)
         model = Checkpoint(networks, VOCABULARY, EncoderSpec("none"), DecodeSettings(beta=0.2, max_length=2))
-        data = SimpleNamespace(in_order=lambda _: [self.batch], data=SimpleNamespace(images=[None]))
-        self.module = attached(RlModule(model, OptimiserSettings(), self.settings, self.rewards, data))
+        corpus = SimpleNamespace(vocabulary=VOCABULARY, rare_words=[])
+        data = SimpleNamespace(in_order=lambda _: [self.batch], data=SimpleNamespace(images=[None], corpus=corpus))
+        self.module = attached(RlModule(model, self.settings))
+        self.module.use_data(data, self.rewards)
         self.probabilities = self.decoder.score(self.batch.features, parts.grouped([CAPTIONS]))[0].sum(-1).exp()
 
     def step(self, *captions):
         """The training step, had these captions been sampled."""
         steps = iter([caption[t] for caption in captions if t < len(caption)] for t in range(2))
-        self.monkeypatch.setattr(sampling, "draw", lambda _: torch.tensor(next(steps)))
+        self.monkeypatch.setattr(word_decoder, "draw", lambda _: torch.tensor(next(steps)))
         return self.module.training_step(self.batch, 0)
 
     def gradient(self, loss):
         return torch.cat([part.flatten() for part in parts.gradients(loss, self.decoder).values()])
 
     def reward(self, captions):
-        return self.rewards(Rollout(parts.grouped([captions]), self.batch, VOCABULARY))[0]
+        return self.rewards(parts.rollout(parts.grouped([captions]), self.batch, VOCABULARY)).total[0]
 
     def expected_gradient(self):
         chances = self.probabilities.detach()
@@ -100,8 +107,23 @@ def mlpr(**settings):
         {"weight": 1.0, **mlpr(guidance=0)},
         {"weight": 0.6, **mlpr(guidance=0)},
         {"weight": 0.6, **mlpr()},
+        {"baseline": "greedy", "reward": by_word},
+        {"baseline": "leave-one-out", "samples": 2, "reward": by_word},
     ],
-    ids=["reinforce", "scst", "scst-2", "frozen", "leave-one-out", "row2", "row3", "row4", "row5", "mlpr"],
+    ids=[
+        "reinforce",
+        "scst",
+        "scst-2",
+        "frozen",
+        "leave-one-out",
+        "row2",
+        "row3",
+        "row4",
+        "row5",
+        "mlpr",
+        "word",
+        "words",
+    ],
 )
 def test_the_policy_gradient_is_unbiased(monkeypatch, settings):
     toy = Toy(monkeypatch, **settings)
@@ -124,6 +146,12 @@ def test_the_entropy_bonus_and_the_kl_penalty_have_their_exact_gradients(monkeyp
     if kl and samples == 1:
         logged = torch.stack([toy.step(caption)["curves"]["rl/kl"] for caption in CAPTIONS])
         assert_close(logged @ chances, divergence)
+
+
+def test_a_word_answers_only_for_its_own_reward_and_later_ones(monkeypatch):
+    toy = Toy(monkeypatch, reward=by_word, baseline="none")
+    log_probs = toy.decoder.score(toy.batch.features, parts.grouped([[[A, B]]]))[0, 0]
+    assert_close(toy.step([A, B])["loss"], -(torch.tensor([0.4 - 2, -2]) * log_probs).sum())
 
 
 def test_kl_refuses_dropout():
@@ -165,14 +193,15 @@ def test_rens_step_is_the_formula(monkeypatch):
     tokens, ren = parts.grouped([[[A, B]]]), toy.module.networks["ren"]
     b = toy.reward(parts.trimmed(decode(toy.decoder, toy.batch.features, DecodeSettings(max_length=2))))[0]
     loss = toy.step([A, B])["loss"]
-    ((_, z),) = toy.module.ren.pending
+    credit = toy.module.credit.parts[-1]
+    ((_, z),) = credit.pending
     assert_close(loss, -((WORTH["a b"] - b) * (1 + z.sigmoid()) * toy.decoder.score(toy.batch.features, tokens)).sum())
 
     toy.decoder.head.bias.data[B] = 100  # stands in for the captioner's update: it now says "b b"
     gain, before = WORTH["b b"] - b, ren.output.bias.clone()
     assert gain != 0
     expected = before + 0.01 * 15 * gain * ((z - ren(tokens)) / 0.25).sum()
-    toy.module.ren.update(toy.module.gain)
+    credit.after_update(toy.module.rivals)
     assert_close(ren.output.bias, expected)
 
 
@@ -201,7 +230,5 @@ def test_xe_is_the_mean_over_tokens_with_rare_words_as_unk():
     chances = torch.tensor([0.05, 0.05, 0.2, 0.1, 0.5, 0.1])  # PAD, BOS, EOS, UNK, a, b
     decoder.head.load_state_dict({"weight": torch.zeros(6, 8), "bias": chances.log()})
     model = Checkpoint({"decoder": decoder}, VOCABULARY, EncoderSpec("none"), DecodeSettings(max_length=2))
-    step = attached(XeModule(model, OptimiserSettings(), XeSettings())).training_step(
-        parts.batch([[[A, 9, EOS], [EOS]], [[B, EOS]]]), 0
-    )
+    step = attached(XeModule(model, XeSettings())).training_step(parts.batch([[[A, 9, EOS], [EOS]], [[B, EOS]]]), 0)
     assert_close(step["loss"], -torch.tensor([0.5, 0.1, 0.2, 0.2, 0.1, 0.2]).log().mean())

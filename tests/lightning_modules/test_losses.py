@@ -9,10 +9,11 @@ from torch.testing import assert_close
 
 from captionrl.metrics.retrieval import Recall
 from captionrl.networks.sentence import sentence_hinge
-from lightning_modules import losses
-from lightning_modules.embedding import paraphrases
+from lightning_modules.embedding import paraphrases, ranking_loss
 from lightning_modules.rl.baselines import group_normalised, leave_one_out
-from rewards.credit.ren_weights import word_advantages
+from lightning_modules.rl.objectives import policy_loss
+from lightning_modules.rl.ren import ren_loss, word_advantages
+from lightning_modules.rl.sentence_policy import guidance_loss, sentence_errors, sentence_policy_loss
 
 CONFIDENCE = [[[0.1, 0.3, 0.5, 0.0]]]  # c_0, c_1, c_2 and padding
 PREFIXES = tensor([[[True, True, True, False]]])
@@ -26,7 +27,7 @@ def value_and_gradient(loss, values):
 
 def test_policy_loss():
     advantage = tensor([[[2.0, 1.0, 9.0], [-1.0, -1.0, -1.0]]], requires_grad=True)
-    loss = losses.policy_loss(tensor([[[-1.0, -2.0, 0.0], [-0.5, -0.5, -1.0]]]), advantage)
+    loss = policy_loss(tensor([[[-1.0, -2.0, 0.0], [-0.5, -0.5, -1.0]]]), advantage)
     assert float(loss) == (4 - 2) / 2
     assert not loss.requires_grad
 
@@ -34,9 +35,9 @@ def test_policy_loss():
 def test_sentence_policy_loss():
     # λ = 0.6, r_vl = 0.5, r_ll = 1, b′ = 0.5: r = 0.7, and δ = 0.7 − 0.6·c − 0.2.
     def loss(confidence):
-        errors = losses.sentence_errors(tensor([[0.4 * (1 - 0.5)]]), tensor([[0.5]]), confidence, 0.6)
+        errors = sentence_errors(tensor([[0.4 * (1 - 0.5)]]), tensor([[0.5]]), confidence, 0.6)
         assert_close(errors[0, 0, :3], tensor([0.44, 0.32, 0.2]))
-        return losses.sentence_policy_loss(errors, confidence, PREFIXES, 0.6)
+        return sentence_policy_loss(errors, confidence, PREFIXES, 0.6)
 
     value, gradient = value_and_gradient(loss, CONFIDENCE)
     assert value == pytest.approx((0.1936 + 0.1024 + 0.04) / 3 / 1.2)
@@ -45,8 +46,8 @@ def test_sentence_policy_loss():
 
 def test_sentence_policy_loss_without_the_vision_language_reward():
     def loss(confidence):
-        errors = losses.sentence_errors(tensor([[0.5]]), tensor([[0.0]]), confidence, 0)
-        return losses.sentence_policy_loss(errors, confidence, PREFIXES, 0)
+        errors = sentence_errors(tensor([[0.5]]), tensor([[0.0]]), confidence, 0)
+        return sentence_policy_loss(errors, confidence, PREFIXES, 0)
 
     value, gradient = value_and_gradient(loss, CONFIDENCE)
     assert value == pytest.approx((0.16 + 0.04 + 0) / 3 / 2)
@@ -54,7 +55,7 @@ def test_sentence_policy_loss_without_the_vision_language_reward():
 
 
 def test_guidance():
-    value, gradient = value_and_gradient(lambda c: losses.guidance_loss(tensor([[0.6]]), c, PREFIXES), CONFIDENCE)
+    value, gradient = value_and_gradient(lambda c: guidance_loss(tensor([[0.6]]), c, PREFIXES), CONFIDENCE)
     assert value == pytest.approx((0.25 + 0.09 + 0.01) / 3)
     assert_close(gradient[0, 0], -2 * tensor([0.5, 0.3, 0.1, 0]) / 3)
 
@@ -63,7 +64,7 @@ def test_ranking_loss_does_not_count_an_images_other_caption_as_a_negative():
     similarity = tensor([[0.9, 0.3, 0.4], [0.1, 0.6, 0.5]])  # captions 0 and 1 are of image 0
     wrong_images = 0 + (0.2 - 0.3 + 0.6) + (0.2 - 0.5 + 0.4)
     wrong_captions = 0 + (0.2 - 0.3 + 0.4) + 0 + (0.2 - 0.5 + 0.6)
-    loss = losses.ranking_loss(similarity, tensor([0, 0, 1]), 0.2)
+    loss = ranking_loss(similarity, tensor([0, 0, 1]), 0.2)
     assert float(loss) == pytest.approx((wrong_images + wrong_captions) / 3)
 
 
@@ -98,9 +99,7 @@ def test_word_credit_and_its_printed_form():
 
 def test_ren_loss():
     draws, real = tensor([[[0.5, 0.0, 3.0]]]), tensor([[[True, True, False]]])
-    value, gradient = value_and_gradient(
-        lambda m: losses.ren_loss(m, draws, real, tensor([[0.1]]), 15), [[[0.0, 1, 0]]]
-    )
+    value, gradient = value_and_gradient(lambda m: ren_loss(m, draws, real, tensor([[0.1]]), 15), [[[0.0, 1, 0]]])
     assert value == pytest.approx(-1.5 * (-0.5 - 2 - 2 * math.log(0.5 * math.sqrt(2 * math.pi))))
     assert_close(gradient, -1.5 * tensor([[[0.5, -1, 0]]]) / 0.25)
 

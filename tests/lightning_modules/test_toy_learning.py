@@ -1,6 +1,7 @@
 """REN, SN and the embedding learn what they are for."""
 
 from itertools import pairwise
+from unittest.mock import Mock
 
 import torch
 
@@ -9,9 +10,8 @@ from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
 from captionrl.text.tokenizer import tokenize
 from experiments.training.runner import train
-from lightning_modules.rl.ren import RenTrainer
+from lightning_modules.rl.ren import RenCredit
 from lightning_modules.rl.settings import RenSettings
-from rewards.rollout import Rollout
 from tests import parts
 from tests.parts import A, B, C, D
 
@@ -19,12 +19,12 @@ from tests.parts import A, B, C, D
 def test_ren_learns_to_weight_the_word_that_decides_the_reward():
     """A toy captioner improves with the credit that word A gets, and loses by credit that is wasted on the others."""
     ren, batch = parts.judge(RevaluationNetwork), parts.batch([[[EOS]]] * 32)
-    trainer = RenTrainer(ren, RenSettings(gamma=15, lr=0.01))
+    credit = RenCredit(ren, RenSettings(gamma=15, lr=0.01))
     for _ in range(400):
         tokens = torch.tensor([A, B, C, D])[torch.rand(32, 1, 4).argsort()]
-        weights, _ = trainer.weigh(Rollout(tokens, batch, None))
+        weights = credit(parts.rollout(tokens, batch), Mock(), torch.ones(tokens.shape)).advantages - 1
         gain = (weights * torch.where(tokens == A, 1, -1 / 3)).sum(-1)
-        trainer.update(lambda _, gain=gain: gain - gain.mean())
+        credit.after_update(Mock(return_value=Mock(greedy=gain.clone, frozen=gain.mean)))
     weights = ren(tokens).sigmoid()
     assert weights[tokens == A].min() > weights[tokens != A].max()
     assert weights[tokens == A].mean() > 0.8 > 0.3 > weights[tokens != A].mean()

@@ -63,7 +63,7 @@ def test_xe_goes_on_with_the_users_own_decoder_and_reads_only_its_levels(tiny, t
     runner = Runner(plan("pretrain-xe", tiny | {"start_from": str(tmp_path / "first.yaml")}))
     first, second = runner.run()
     assert runner.levels == ["pooled"]
-    assert type(runner.builder(second.stage).build()[0].decoder).__name__ == "Mine"
+    assert type(runner.builder(second.stage).build()[0].policy).__name__ == "Mine"
     with pytest.raises(UserError, match="Name it yourself: decoder="):
         train("pretrain-xe", tiny | {"start_from": str(first.folder.path)})
     train("pretrain-xe", tiny | {"start_from": str(first.folder.path), "decoder": f"{tmp_path}/mine.py:Mine"})

@@ -16,7 +16,6 @@ from datamodules.records import ImageRecord
 from rewards.learned import SentenceReward
 from rewards.mix import RewardMix, Term
 from rewards.registry import RewardSettings, find_reward
-from rewards.rollout import Rollout
 from tests import parts
 from tests.parts import A, B, C, D
 
@@ -37,10 +36,10 @@ class Data:
         """`captions` maps an image to its samples."""
         batch = BatchReader(self.images, self.corpus, {})[BatchIndices(list(captions), slice(0, len(captions)))]
         tokens = [[[*(self.ids.get(w, UNK) for w in text.split()), *end] for text in own] for own in captions.values()]
-        return Rollout(parts.grouped(tokens), batch, self.corpus.vocabulary)
+        return parts.rollout(parts.grouped(tokens), batch, self.corpus.vocabulary)
 
     def reward(self, name, **settings):
-        return find_reward(name).build(RewardSettings(**settings), self.corpus, None)
+        return find_reward(name).make(RewardSettings(), self.corpus, None, **settings)
 
 
 def test_eos_stops_a_fragment_from_winning():
@@ -96,7 +95,7 @@ def test_sn_reward_is_minus_the_hinge_against_the_hardest_other_reference():
     network = parts.judge(SentenceNetwork)
     references = [[[A, B, EOS], [C, EOS]], [[D, D, EOS]], [[B, EOS], [A, A, C, EOS]]]
     candidates = [[[A, EOS]], [[D, B, EOS]], [[EOS]]]
-    rewards = SentenceReward(network, 0.2)(Rollout(parts.grouped(candidates), parts.batch(references), None))
+    rewards = SentenceReward(network, 0.2)(parts.rollout(parts.grouped(candidates), parts.batch(references), None))
     embedded = [network.embed_references(parts.grouped([own])[0]) for own in references]
     for image, (candidate,) in enumerate(candidates):
         s = network.embed_candidates(torch.tensor([candidate]))[0]
@@ -115,7 +114,7 @@ def test_a_users_reward_sees_one_entry_per_caption_and_weights_apply_as_written(
         return lengths
 
     rollout = Data(DOGS).rollout({0: ["a dog", "a bed with a toy"], 2: ["two cats", ""]})
-    assert RewardMix({"one": Term(short, 2), "two": Term(short, 0.5)})(rollout).tolist() == [[-5, -12.5], [-5, 0]]
+    assert RewardMix({"one": Term(short, 2), "two": Term(short, 0.5)})(rollout).total.tolist() == [[-5, -12.5], [-5, 0]]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +123,8 @@ def test_a_users_reward_sees_one_entry_per_caption_and_weights_apply_as_written(
         (lambda _: 1 / 0, "raised ZeroDivisionError.*test_rewards.py, line"),
         (lambda _: [1.0], "one number per caption: 2, not 1"),
         (lambda _: 1.0, r"one number per caption: 2, not shape \(\)"),
+        (lambda _: [[1, 2], [1]], r"gave 1 for the words \[.two., .cats.\]"),
+        (lambda _: [[1, 2], [1, math.nan]], "NaN for image 2"),
         (lambda _: None, "list of numbers, not None"),
         (lambda _: ["high", "low"], "list of numbers"),
         (lambda _: [0.0, math.nan], "NaN for image 2, caption 'two cats'"),

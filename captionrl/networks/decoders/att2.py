@@ -19,7 +19,7 @@ class Att2in(Decoder):
     """The attended feature enters the cell input alone."""
 
     levels = (GRID,)
-    everywhere: ClassVar[bool] = False
+    context_in_all_gates: ClassVar[bool] = False
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
@@ -27,7 +27,7 @@ class Att2in(Decoder):
         self.grid = ImageMap(GRID, shapes, width, settings.feature_dropout)
         self.attention = AdditiveAttention(width, settings.attention_width)
         self.gates = StepLinear(2 * width, 5 * width)
-        self.context = StepLinear(width, (6 if self.everywhere else 2) * width, bias=False)
+        self.context = StepLinear(width, (6 if self.context_in_all_gates else 2) * width, bias=False)
 
     def encode(self, features: Features) -> Attended:
         return self.attention.prepare(self.grid(features))
@@ -39,16 +39,18 @@ class Att2in(Decoder):
     def step(self, memory: Attended, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         width, (hidden, cell) = self.settings.width, state
         context, weights = self.attention(memory, rows, hidden)
-        switches, pair = self.gates(torch.cat([self.embed(words), hidden], 1)).split([3 * width, 2 * width], 1)
-        seen, to_output = self.context(context), 0
-        if self.everywhere:
-            to_switches, seen, to_output = seen.split([3 * width, 2 * width, width], 1)
-            switches = switches + to_switches
-        hidden, cell = lstm_update(switches, torch.maximum(*(pair + seen).chunk(2, 1)), cell)
+        gates = self.gates(torch.cat([self.embed(words), hidden], 1))
+        gate_logits, maxout_inputs = gates.split([3 * width, 2 * width], 1)
+        from_context, to_output = self.context(context), 0
+        if self.context_in_all_gates:
+            to_gates, from_context, to_output = from_context.split([3 * width, 2 * width, width], 1)
+            gate_logits = gate_logits + to_gates
+        candidate = torch.maximum(*(maxout_inputs + from_context).chunk(2, 1))
+        hidden, cell = lstm_update(gate_logits, candidate, cell)
         return Step(self.dropout(hidden + to_output), (hidden, cell), {GRID: weights})
 
 
 class Att2all(Att2in):
     """The attended feature also enters every gate and the output."""
 
-    everywhere = True
+    context_in_all_gates = True

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captionrl.decoding import DecodeSettings, Ensemble, decode, decode_candidates, risk, sample
+from captionrl.decoding import DecodeSettings, Ensemble, decode, decode_candidates, risk
 from captionrl.decoding.beam import beam_search
 from captionrl.decoding.decode import greedy_search
 from captionrl.decoding.search import LookaheadSearch, PolicySearch
@@ -15,7 +15,7 @@ from captionrl.networks.base import Shapes
 from captionrl.networks.decoders import DECODERS, Decoder, DecoderSettings, Step
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions
-from captionrl.networks.word_head import draw
+from captionrl.policies.sampling import draw
 from captionrl.text.special import BOS, EOS, PAD, UNK
 from tests import parts
 from tests.parts import A, B
@@ -67,7 +67,7 @@ def test_a_model_that_never_stops_gives_a_caption_without_eos(beam_size):
 
 
 def test_a_cut_off_sample_has_no_eos_and_padding_has_no_log_probability():
-    samples = sample(Bigrams({BOS: {A: 0.5, B: 0.5}, A: {A: 1}, B: {X: 1}, X: {EOS: 1}}), one_image(), 20, 5)
+    samples = Bigrams({BOS: {A: 0.5, B: 0.5}, A: {A: 1}, B: {X: 1}, X: {EOS: 1}}).sample(one_image(), 20, 5)
     assert {tuple(row) for row in samples.tokens[0].tolist()} == {(A, A, A, A, A), (B, X, EOS, PAD, PAD)}
     assert_close(samples.log_probs[0], torch.tensor([math.log(0.5), 0, 0, 0, 0]).expand(20, 5))
 
@@ -115,7 +115,7 @@ def test_pruned_lookahead_equals_the_full_scan(beta, k):
     pruned = search.best(rows, torch.full((12,), A), state, k)
     every = torch.stack([torch.full_like(words, A), words], 1).expand(12, -1, -1)
     scores, places = word_scores(decoder, guide, features, every, beta)[..., 1].topk(k)
-    assert torch.equal(pruned.words, words[places])
+    assert torch.equal(pruned.tokens, words[places])
     assert_close(pruned.scores, scores)
 
 

@@ -30,7 +30,6 @@ from experiments.evaluation import clip_scores
 from experiments.training.runner import train
 from experiments.training.stage_keys import stage_key
 from rewards.registry import RewardSettings, find_reward
-from rewards.rollout import Rollout
 from tests import parts
 from tests.cluster.harness import Command, rows
 
@@ -117,9 +116,9 @@ def test_the_metrics_equal_plain_open_clip(tiny_clip, plain, files, monkeypatch)
 def test_rewards_equal_plain_open_clip_and_embed_nothing_twice(tiny_clip, plain, files):
     batch = parts.batch([[[4]]] * 3, REFERENCES[:3])
     batch.files = files.of([0, 1, 2])
-    rollout = Rollout(torch.zeros(3, 2, 1), batch, Vocabulary([]), [*CAPTIONS[:3], *CAPTIONS[:3]])
+    rollout = parts.rollout(torch.zeros(3, 2, 1), batch, texts=[*CAPTIONS[:3], *CAPTIONS[:3]])
     rewards = [
-        find_reward(name).build(RewardSettings(**tiny_clip), None, None) for name in ("clipscore", "refclipscore")
+        find_reward(name).make(RewardSettings(**tiny_clip), None, None) for name in ("clipscore", "refclipscore")
     ]
     model, images, texts = rewards[0].clip.clip.model, [], []
     model.visual.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
@@ -248,6 +247,6 @@ def test_ready_features_are_refused(tiny_clip):
     reward = find_reward("clipscore")
     with pytest.raises(UserError, match="only ready features"):
         reward.check(None)
-    rollout = Rollout(parts.grouped([[[4]]]), parts.batch([[[4]]]), Vocabulary(["dog"]))
+    rollout = parts.rollout(parts.grouped([[[4]]]), parts.batch([[[4]]]), Vocabulary(["dog"]))
     with pytest.raises(UserError, match="only ready features"):
-        reward.build(RewardSettings(**tiny_clip), None, None)(rollout)
+        reward.make(RewardSettings(**tiny_clip), None, None)(rollout)

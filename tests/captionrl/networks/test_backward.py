@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from captionrl.decoding import sample
 from captionrl.networks.decoders import DECODERS
 from captionrl.text.special import EOS
 from tests import parts
@@ -20,7 +19,7 @@ def graph(request):
 
     def log_probs():
         torch.manual_seed(1)
-        return decoder.score(features, CAPTIONS) if way == "score" else sample(decoder, features, 2, 5).log_probs
+        return decoder.score(features, CAPTIONS) if way == "score" else decoder.sample(features, 2, 5).log_probs
 
     return decoder, log_probs
 

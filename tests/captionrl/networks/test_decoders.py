@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captionrl.decoding import DecodeSettings, decode, sample
+from captionrl.decoding import DecodeSettings, decode
 from captionrl.networks.decoders import DECODERS
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions
@@ -59,7 +59,7 @@ def test_scheduled_sampling_reads_the_models_own_words(name):
 @pytest.mark.parametrize("small", [False, True])
 def test_samples_carry_their_plain_log_probabilities_and_gradients(name, small):
     decoder, images = parts.decoder(name, small=small), parts.regions()
-    samples = sample(decoder, parts.stacked(images), 4, 5)
+    samples = decoder.sample(parts.stacked(images), 4, 5)
     assert len(samples.tokens.count_nonzero(-1).unique()) > 1  # some left the batch early
     assert_matches_plain(decoder, images, [parts.trimmed(image) for image in samples.tokens], samples.log_probs)
 
@@ -83,7 +83,7 @@ def test_every_layer_learns_under_bf16_after_a_baseline(name):
     decoder, features = parts.decoder(name, dropout=0.1).train(), parts.stacked(parts.regions())
     with torch.autocast("cpu", torch.bfloat16):
         decode(decoder, features, DecodeSettings(max_length=5))
-        loss = sample(decoder, features, 4, 5).log_probs.sum()
+        loss = decoder.sample(features, 4, 5).log_probs.sum()
     for parameter, gradient in parts.gradients(loss, decoder).items():
         assert gradient.dtype == torch.float32 and gradient.isfinite().all() and gradient.any(), parameter
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from captionrl.networks.base import evaluating
-from captionrl.networks.word_head import draw
+from captionrl.policies.sampling import draw
 
 
 @pytest.mark.parametrize("parent_trains", [True, False])

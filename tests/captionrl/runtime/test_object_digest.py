@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from captionrl.errors import UserError
-from captionrl.runtime.plugins.parts import source_digest
+from captionrl.runtime.plugins.object_digest import object_digest
 
 NOTEBOOK = """
 import collections, dataclasses, enum, functools, logging, math, re, threading
@@ -76,7 +76,7 @@ part.levels = ["grid"]
 def digest(source, name="part"):
     namespace = {"__name__": "__main__"}
     exec(compile(source, f"<cell {len(source)}>", "exec"), namespace)
-    return source_digest(namespace[name])
+    return object_digest(namespace[name])
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_places_comments_docstrings_and_unused_values_do_not(name):
 
 def test_the_digest_is_the_same_in_another_process(tmp_path):
     (tmp_path / "script.py").write_text(
-        f"{NOTEBOOK}\nfrom captionrl import plugins\nprint(plugins.source_digest(part))"
+        f"{NOTEBOOK}\nfrom {object_digest.__module__} import object_digest\nprint(object_digest(part))"
     )
     environment = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(Path(__file__).parents[3])}
     printed = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment, text=True)

@@ -179,7 +179,7 @@ def test_clips_vectors_are_embedded_again(tmp_path):
 def test_a_file_larger_than_memory_is_read(tmp_path):
     FeatureStore(tmp_path).append(SPEC, {DIGESTS[0]: {GRID: VECTORS[DIGESTS[0]]}})
     level = StoredLevel(tmp_path, GRID, 64)
-    assert level.load_if_sound()
+    assert level.load_if_intact()
     level.end = 10**12 // level.vector_bytes  # a hole, which takes no room on the disk
     level.append({DIGESTS[1]: VECTORS[DIGESTS[1]].numpy()})
     try:

@@ -67,7 +67,7 @@ def test_rl_starts_as_the_xe_model_decodes_and_at_its_own_rate(recipe, tiny):
         keys["sentence_policy.beta"] = 0.05
     xe, *_, rl = train(recipe, tiny | keys)
     assert rl.result["val"] == xe.result["val"]
-    assert json.loads(rl.folder.curves.read_text().splitlines()[0])["lr"] == 1e-30
+    assert rl.folder.read_curves()[1]["lr"] == 1e-30
 
 
 def test_the_best_epoch_is_kept(tiny, mlpr_run, command):

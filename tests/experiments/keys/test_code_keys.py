@@ -18,27 +18,31 @@ from captionrl.metrics.cider import cider_d
 from captionrl.networks.decoders import DECODERS, Decoder, DecoderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
+from captionrl.policies import Policy
 from captionrl.runtime.plugins.code_digest import OWN_PACKAGES, SOURCE, SourceTree
 from captionrl.runtime.progress import notice, track
 from datamodules.loading import TrainingSampler
 from experiments import cli
 from experiments.config.plan import Stage, plan
 from experiments.config.schema import XeConfig
-from experiments.report.subject import Subject
+from experiments.report.subject import ReportInput
 from experiments.training import stage_keys
 from experiments.training.builder import Builder
 from experiments.training.runner import Runner
 from experiments.training.stage_code import NEVER, stage_code
 from experiments.training.stage_keys import stage_key
-from lightning_modules import losses
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.callbacks.best import BestModel
 from lightning_modules.callbacks.curves import Curves
 from lightning_modules.callbacks.wandb_run import WandbRun
+from lightning_modules.embedding import ranking_loss
 from lightning_modules.rl import baselines
+from lightning_modules.rl.objectives import policy_loss
+from lightning_modules.rl.ren import ren_loss
 from lightning_modules.rl.sample_curves import SampleCurves
 from lightning_modules.rl.settings import RlSettings
 from lightning_modules.xe import XeModule, XeSettings
+from rewards.credit.word_rewards import WordRewardCredit
 from rewards.overlap import CiderReward
 
 ROOT = Path(__file__).parents[3]
@@ -112,8 +116,8 @@ def clone(copied):
         (bleu_from_counts, {"bleu"}),
         (CiderReward.forward, RL),
         (cider_d, CAPTIONERS),  # it picks the best model
-        (losses.policy_loss, RL),
-        (losses.ranking_loss, {"embedding"}),
+        (policy_loss, RL),
+        (ranking_loss, {"embedding"}),
         (baselines._centred, {"bleu"}),
         (XeModule.training_step, {"xe", "transformer"}),
         (Builder._rl, RL),
@@ -121,6 +125,9 @@ def clone(copied):
         (DECODERS["fed-lstm"], {"xe", "cider", "bleu"}),
         (Decoder.score, CAPTIONERS),
         (decode, CAPTIONERS),
+        (ren_loss, {"haf"}),
+        (WordRewardCredit, RL),
+        (Policy.follow, CAPTIONERS),
         (RevaluationNetwork, {"haf"}),
         (SentenceNetwork, {"haf", "embedding"}),
         (WeightAveraging, {"transformer"}),
@@ -135,7 +142,7 @@ def test_an_edit_changes_the_keys_of_the_stages_that_use_it(clone, part, stale):
 
 
 def test_logging_reports_and_the_command_line_change_no_key(clone):
-    for part in (Curves, WandbRun, SampleCurves, notice, track, Subject, cli.main, Runner):
+    for part in (Curves, WandbRun, SampleCurves, notice, track, ReportInput, cli.main, Runner):
         clone.add_statement(part)
     assert clone.changed() == set()
 
@@ -144,7 +151,7 @@ def test_comments_docstrings_annotations_and_messages_change_no_key(clone):
     clone.replace(XeModule, "batch: Batch, _: int) -> StepOutput:", 'batch: int, _):  # why\n        """Said."""')
     clone.replace(XeModule, "        loss = ", "        loss: float = ")
     clone.replace(Builder, "Lower min_count.", "Try a lower min_count.")
-    clone.add_statement(losses.policy_loss, "'Only words.'")
+    clone.add_statement(policy_loss, "'Only words.'")
     assert clone.changed() == set()
 
 
@@ -159,7 +166,7 @@ def test_moving_a_definition_changes_no_key(clone):
 
 
 def test_an_import_inside_a_function_is_followed(clone):
-    clone.add_statement(losses.ranking_loss, f"from {bleu_from_counts.__module__} import bleu_from_counts")
+    clone.add_statement(ranking_loss, f"from {bleu_from_counts.__module__} import bleu_from_counts")
     before = stage_key(stages()["embedding"], "", {}, SourceTree(clone.root))
     clone.add_statement(bleu_from_counts)
     assert stage_key(stages()["embedding"], "", {}, SourceTree(clone.root)) != before

@@ -19,7 +19,7 @@ from experiments.report.exports import latex_text, markdown_text
 from experiments.report.gallery import make_gallery
 from experiments.report.results import measure
 from experiments.report.subject import subject_of_folders
-from experiments.report.trained import Places, Trained
+from experiments.report.trained import DataPaths, Trained
 from experiments.scoring import score_files
 from experiments.training.runner import DataSets, train
 from tests.experiments.studies.conftest import ROW, SCRIPT, TITLE
@@ -83,7 +83,7 @@ def test_captions_from_before_the_best_epoch_are_not_used(ablated, report, tmp_p
     ("arguments", "message"),
     [
         (["nowhere"], "There is no nowhere"),
-        (["data"], "is no study or stage"),
+        (["data"], "is not a study or a stage"),
         (["runs/studies"], "Give one study's folder: runs/studies/study-"),
         (["study.yaml", "seeds=8"], "has been trained"),
         (["runs", "-o", "study.yaml"], "-o takes a file that ends in"),
@@ -96,7 +96,7 @@ def test_mistakes_are_named(report, arguments, message):
 
 
 def test_other_images_and_newer_records_are_refused(ablated, report, haf_run, tmp_path):
-    assert "have other test images" in report(ablated.stage(ROW), haf_run).err
+    assert "have different test images" in report(ablated.stage(ROW), haf_run).err
     (tmp_path / "study.json").write_text('{"format": 2}')
     assert "Upgrade captionrl" in report(tmp_path).err
 
@@ -108,9 +108,9 @@ def test_a_stored_record_of_format_1_opens(command, tmp_path):
 
 
 def test_the_gallery_agrees_with_explain(ablated):
-    subject = subject_of_folders([ablated.stage("xe-longer"), ablated.stage(ROW)], "test", Places())
+    subject = subject_of_folders([ablated.stage("xe-longer"), ablated.stage(ROW)], "test", DataPaths())
     for stage in (run for entry in subject.entries for run in entry.runs.values()):
-        stage.places = Places(cache_dir=str(ablated.project / "cache"))
+        stage.places = DataPaths(cache_dir=str(ablated.project / "cache"))
     results, captioner = measure(subject, DataSets()), Captioner.load(ablated.stage(ROW), "cpu")
     cards = make_gallery(results, 4).cards
     gaps = np.abs(np.subtract(*(row.first.values["CIDEr"] for row in results.rows)))
@@ -170,7 +170,7 @@ def test_the_latex_compiles_and_fits_the_page(ablated, tmp_path, layout):
 def test_stages_from_different_models_are_not_seeds_of_one_method(tiny, mlpr_run, haf_run):
     keys = [{"start_from": str(run), "seed": seed} for seed, run in enumerate([mlpr_run, haf_run])]
     folders = [train("rl-scst", tiny | each)[-1].folder for each in keys]
-    assert len({Trained(folder, Places()).method for folder in folders}) == 2
+    assert len({Trained(folder, DataPaths()).method for folder in folders}) == 2
 
 
 def test_stages_from_before_and_after_an_edit_are_not_seeds_of_one_method(tiny, tmp_path):
@@ -179,5 +179,5 @@ def test_stages_from_before_and_after_an_edit_are_not_seeds_of_one_method(tiny, 
         return train("rl-scst", tiny | {"rewards.mine.use": f"{tmp_path}/mine.py:r", "seed": seed})[-1].folder.path
 
     before, after, after_again = trained("+", 0), trained("-", 1), trained("-", 0)
-    entries = subject_of_folders([before, after, after_again], "test", Places()).entries
+    entries = subject_of_folders([before, after, after_again], "test", DataPaths()).entries
     assert [[run.folder.path for run in entry.runs.values()] for entry in entries] == [[before], [after_again, after]]

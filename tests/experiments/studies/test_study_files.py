@@ -112,7 +112,7 @@ def test_the_plan_says_when_steps_differ_and_trains_nothing(command, tmp_path):
         (TWO_ROWS % "contrl: a", "", "Did you mean 'control'?"),
         (TWO_ROWS % "published: '1,1'", "", "as a number"),
         (TWO_ROWS % "paper: 1.1", "", "published"),
-        (TWO_ROWS % "scene_count: 32", "", "have other test images"),
+        (TWO_ROWS % "scene_count: 32", "", "have different test images"),
         (TWO_ROWS % "seed: 1", "", "give seeds=0,1,2"),
         (TWO_ROWS % "", "seeds=0,0", "different whole numbers"),
         (TWO_ROWS % "", "rows=c", "Choose from: a, b."),
