@@ -10,7 +10,7 @@ from captionrl.metrics import score_captions
 from captionrl.metrics.corpus import Corpus as ScoredCorpus
 from captionrl.metrics.modules import ImageValues
 from captionrl.metrics.user_metrics import UserMetric
-from captionrl.networks.decoders import make_decoder
+from captionrl.networks.decoders import find_decoder, make_decoder
 from captionrl.runtime.files import atomic_write
 from captionrl.runtime.plugins.code_digest import Code, SourceTree
 from captionrl.runtime.plugins.parts import blamed, find_part, make_part
@@ -39,7 +39,7 @@ from rewards.mix import Rewards
 
 # All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
 ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, BestModel)
-_CAPTIONING = (CaptioningModule, make_decoder, ScoredCorpus)
+_CAPTIONING = (CaptioningModule, find_decoder, make_decoder, ScoredCorpus)
 # These count for the stages with this class of settings, or with this setting switched on, and for no others.
 ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
