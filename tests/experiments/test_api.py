@@ -135,7 +135,7 @@ def test_a_recipe_names_callbacks_and_loggers(tiny, tmp_path):
     assert list(run.dir.rglob("last.ckpt"))
     assert train(recipe, tiny | {"loggers.CSVLogger": None}).reused
     stop = pl.callbacks.EarlyStopping("val/CIDEr", 99, patience=1, mode="max")
-    assert len(curve(train(recipe, tiny | {"callbacks.other": stop}), "val/CIDEr")) == 2
+    assert len(curve(train(recipe, tiny | {"callbacks.stop": None, "callbacks.other": stop}), "val/CIDEr")) == 2
 
 
 def test_the_process_is_left_as_it_was_even_after_ctrl_c(tiny, tmp_path, monkeypatch):
