@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf rl-best
+RECIPES := pretrain-xe pretrain-embedding pretrain-sn rl-scst rl-mlpr rl-haf rl-best vlm-xe rl-vlm
 STUDY ?= rewards
 KEYS = $(if $(DATA),"data=$(DATA)") $(ARGS)
 

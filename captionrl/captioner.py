@@ -13,14 +13,14 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import Ensemble, decode_candidates
-from captionrl.encoders import READY, Encoder, EncoderSpec
+from captionrl.encoders import READY, EncoderSpec, make_encoder
 from captionrl.errors import UserError
 from captionrl.features import Features, Level
 from captionrl.images.inputs import Source, as_image, is_batch
-from captionrl.networks.decoders import DECODERS
+from captionrl.networks.decoders import Decoder
 from captionrl.policies import Policy
 from captionrl.policies.explanation import Explanation, explain_captions
-from captionrl.runtime.plugins.parts import register
+from captionrl.runtime.plugins.parts import is_users, register
 
 Run = str | os.PathLike[str]
 IMAGES_PER_DECODE = 64
@@ -38,7 +38,7 @@ class Captioner:
         self.settings = checkpoint.decode
         self.networks = {name: network.to(device) for name, network in checkpoint.networks.items()}
         self.decoder: Policy = self.networks["decoder"]
-        self.encoder = Encoder(checkpoint.encoder).to(device)
+        self.encoder = make_encoder(checkpoint.encoder).to(device)
 
     @classmethod
     def load(
@@ -132,7 +132,7 @@ def load_for_decoding(
     checkpoint = Checkpoint.load(run, decoder)
     members = [checkpoint.require("decoder", run), *(_member(other, decoder, checkpoint, run) for other in ensemble)]
     trained = members[0].settings.use
-    if decoder not in (None, trained) and all(member.settings.use in DECODERS for member in members):
+    if decoder not in (None, trained) and not any(is_users(member.settings.use) for member in members):
         raise UserError(f"{run} was trained with decoder={trained}. Another decoder needs training of its own.")
     if ensemble:
         checkpoint.networks["decoder"] = Ensemble(members)
@@ -152,7 +152,7 @@ def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) 
     """Another decoder for an ensemble. It must have the first one's tokens and read the same features."""
     model = Checkpoint.load(run, decoder)
     member: Policy = model.require("decoder", run)
-    if model.vocabulary != first.vocabulary:
+    if isinstance(member, Decoder) and model.vocabulary != first.vocabulary:
         raise UserError(
             f"{run} has another vocabulary than {first_run}. "
             "An ensemble's models must be trained on the same captions, with the same min_count."

@@ -12,13 +12,13 @@ from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.images.seen import SeenImages
 from captionrl.networks.base import Network, Shapes
-from captionrl.networks.decoders import DECODERS, DecoderSettings, make_decoder
+from captionrl.networks.decoders import DecoderSettings, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.networks.sentence import SentenceNetwork
 from captionrl.runtime.files import atomic_write, is_intact_zip
-from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, withheld
+from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, is_users, withheld
 from captionrl.text.vocabulary import Vocabulary
 
 MODEL_FILE = "model.ckpt"  # in a stage's folder
@@ -125,7 +125,7 @@ def _build(name: str, entry: dict[str, Any], decoder: str | None, key: str) -> N
     with torch.random.fork_rng(devices=[]):  # loading a model does not move the caller's random numbers
         if name == "decoder":
             settings = DecoderSettings(**entry["settings"])
-            use = settings.use if settings.use in DECODERS else decoder or withheld(settings.use)
+            use = (decoder or withheld(settings.use)) if is_users(settings.use) else settings.use
             if not is_available(use):
                 named = "decoder=CLASS, in Python" if settings.use.startswith(FROM_PYTHON) else f"{key}={settings.use}"
                 raise UserError(

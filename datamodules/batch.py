@@ -29,6 +29,11 @@ class Batch:
         return len(self.image_ids)
 
     @property
+    def global_size(self) -> int:
+        """The number of images on all ranks."""
+        return len(self.all_references)
+
+    @property
     def references(self) -> Tensor:  # (B, R, L)
         return self.all_references[self.share]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from captionrl.encoders import PATCHES, READY, EncoderSpec
 from captionrl.images.seen import SeenImages
+from captionrl.pretrained.loading import current_revision, locate
 from captionrl.runtime.files import value_digest
 from captionrl.runtime.settings import require_range
 from datamodules.annotations.entries import count, first_few
@@ -19,6 +20,8 @@ from datamodules.sources.downloads import ARCHIVES
 from datamodules.sources.scenes import SCENES, write_scenes
 from datamodules.sources.splits import images_to_split, missing_splits
 
+DEFAULT_PROMPT = "Describe this image in one sentence."
+
 
 @dataclass
 class DataSettings:
@@ -26,6 +29,9 @@ class DataSettings:
     features: str | None = None  # ready features, where they do not lie beside the annotations
     encoder: str = PATCHES  # or a timm name
     encoder_weights: str | None = None  # a file, or "random"
+    model: str | None = None  # a pretrained vision-language model's hub id or folder, in place of the encoder
+    revision: str | None = None  # of that model on the hub; by default the latest
+    prompt: str = DEFAULT_PROMPT
     image_size: int | None = None
     grid_size: int | None = None
     min_count: int | None = None  # 5, or less if that would leave many of the training words unknown
@@ -38,6 +44,10 @@ class DataSettings:
         require_range(self, "scene_count", low=8, high=1_000_000)
 
     def encoder_spec(self) -> EncoderSpec:
+        if self.model:
+            model = locate(self.model)
+            revision = self.revision or current_revision(model)
+            return EncoderSpec(model, weights_digest=revision, image_size=self.image_size, prompt=self.prompt)
         spec = EncoderSpec(self.encoder, image_size=self.image_size, grid_size=self.grid_size)
         return spec.with_weights(self.encoder_weights)
 
@@ -81,7 +91,7 @@ class PreparedData:
     def fingerprint(self) -> str:
         """Changes with anything about the data that could change a result, and not with where the files lie."""
         text = [self.corpus.digest, asdict(self.corpus.vocabulary)]
-        return value_digest([text, asdict(self.spec.portable()), self.digests, [image.id for image in self.images]])
+        return value_digest([text, self.spec.identity(), self.digests, [image.id for image in self.images]])
 
     @property
     def seen(self) -> SeenImages:

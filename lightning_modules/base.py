@@ -65,6 +65,7 @@ class StageModule(pl.LightningModule):
         self.averaging = WeightAveraging(settings.weight_averaging) if settings.weight_averaging else None
         self.scores: dict[str, float] = {}  # of the latest validation or test
         self.reward_scores: dict[str, float] = {}  # likewise, in an RL stage that validates its rewards
+        self.score_notes: list[str] = []  # such as why a score is 0 or is missing
         self.total_steps: float = math.inf
 
     @classmethod
@@ -117,7 +118,7 @@ class StageModule(pl.LightningModule):
 
     def rank_weight(self, batch: Batch) -> float:
         """DDP averages over ranks. A mean over this rank's images, times this, averages to the mean over all."""
-        return len(batch) * self.trainer.world_size / len(batch.all_references)
+        return len(batch) * self.trainer.world_size / batch.global_size
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self._seed(self.current_epoch, batch_idx, self.global_rank)

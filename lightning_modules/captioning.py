@@ -94,6 +94,7 @@ class CaptioningModule(StageModule):
         self.report, results = self.caption_scores.report(), self.image_results.compute()
         self.caption_scores.reset()
         self.image_results.reset()
+        self.score_notes = self.report.notes
         self.captioned = {index: Captioned(*image) for index, (image, _) in results.items()}
         others = [scores for _, scores in results.values()]
         self.reward_scores = {name: fmean(scores[name] for scores in others) for name in others[0]}

@@ -59,7 +59,7 @@ class EmbeddingModule(StageModule):
             hardest = self.current_epoch >= self.warmup_epochs  # used from the start, it would collapse the network
             loss = sentence_hinge(similarity, paraphrases(same), ~same, self.margin, hardest).mean()
         else:
-            keys = gather_rows(keys, batch.share.start, len(batch.all_references))
+            keys = gather_rows(keys, batch.share.start, batch.global_size)
             loss = ranking_loss(cosines(keys, queries), image, self.margin)
         return {"loss": loss, "curves": {"loss/hinge": loss.detach()}}
 

@@ -25,8 +25,8 @@ class XeModule(CaptioningModule):
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
         targets = self.tokenizer.encode_references(batch.texts, batch.references)
-        smoothing, own_words = self.settings.label_smoothing, self.settings.scheduled_sampling * self.progress
-        log_probs = self.policy.score_references(batch.features, targets, smoothing, own_words)
+        smoothing, scheduled_sampling = self.settings.label_smoothing, self.settings.scheduled_sampling * self.progress
+        log_probs = self.policy.score_references(batch.features, targets, smoothing, scheduled_sampling)
         # Per token of the whole batch, so that ranks with longer captions count for more, as in one process.
         token_count = sum_over_ranks((targets != self.tokenizer.padding).sum())
         loss = -log_probs.sum() * self.trainer.world_size / token_count

@@ -28,7 +28,8 @@ class Rewards:
     terms: dict[str, Tensor]  # each (B, S), unweighted; a per-word reward is summed over the words
     weights: dict[str, float]
     per_word: Tensor | None  # (B, S, W), the weighted sum of the per-word rewards, if there are any
-    zeros: Tensor  # (B, S)
+    per_word_names: list[str]
+    zeros: Tensor  # (B, S), the total when no term is left
 
     @cached_property
     def total(self) -> Tensor:
@@ -62,15 +63,16 @@ class RewardMix:
         return RewardMix({name: term for name, term in self.terms.items() if name not in names})
 
     def __call__(self, rollout: Rollout) -> Rewards:
-        terms, per_word = {}, []
+        terms, per_word = {}, {}
         for name, term in self.terms.items():
             terms[name] = values = checked(name, term.reward, rollout)
             if values.ndim == 3:
                 terms[name] = values.sum(-1)
-                per_word.append(term.weight * values)
+                per_word[name] = term.weight * values
         weights = {name: term.weight for name, term in self.terms.items()}
         zeros = torch.zeros(rollout.policy_tokens.shape[:2], device=rollout.policy_tokens.device)
-        return Rewards(terms, weights, torch.stack(per_word).sum(0) if per_word else None, zeros)
+        per_word_sum = torch.stack(list(per_word.values())).sum(0) if per_word else None
+        return Rewards(terms, weights, per_word_sum, list(per_word), zeros)
 
 
 @torch.no_grad()

@@ -47,7 +47,7 @@ class Rollout:
 
     @property
     def tokens(self) -> Tensor:
-        """`word_ids` as (N, W)."""
+        """`word_ids` as (N, W), which is how most rewards read them. For a word decoder, these are its tokens."""
         return self.word_ids.flatten(0, 1)
 
     @cached_property

@@ -18,8 +18,13 @@ from captionrl.features import FINE, GRID, POOLED
 from captionrl.images.loading import load_image
 from captionrl.runtime import allocator
 lazy from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
+lazy from captionrl.pretrained.encoder import PretrainedEncoder
 
 ImageSource = Path | Image.Image
+
+
+def make_encoder(spec: EncoderSpec) -> Encoder | PretrainedEncoder:
+    return Encoder(spec) if spec.prompt is None else PretrainedEncoder(spec)
 
 
 class Encoder(nn.Module):

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from captionrl.errors import UserError
 from captionrl.runtime.files import file_digest
@@ -26,6 +27,13 @@ class EncoderSpec:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     interpolation: str | None = None
+    prompt: str | None = None  # set for a pretrained vision-language model, whose revision is `weights_digest`
+    fast: bool | None = None  # whether that model takes the fast path
+
+    def identity(self) -> dict[str, Any]:
+        """What names its feature store. Fields that only pretrained models have do not rename the others' stores."""
+        fields = asdict(self.portable())
+        return {name: value for name, value in fields.items() if value is not None or name not in ("prompt", "fast")}
 
     def portable(self) -> EncoderSpec:
         """A copy that names a weights file by its digest instead of its path, so that the file can be moved."""
@@ -35,7 +43,9 @@ class EncoderSpec:
         """Whether this complete spec matches `asked`, which may leave the transform to the backbone's defaults."""
         if self.name == asked.name == READY:
             return True
-        same = all(getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights"))
+        same = all(
+            getattr(self.portable(), name) == getattr(asked.portable(), name) for name in ("name", "weights", "prompt")
+        )
         return same and self.grid_size == asked.grid_size and asked.image_size in (None, self.image_size)
 
     def with_weights(self, weights: str | None) -> EncoderSpec:

@@ -34,15 +34,19 @@ class WordHead(nn.Linear):
         return self.weight.new_empty(rows, self.out_features + -self.out_features % ALIGNMENT)
 
     @torch.no_grad()
-    def probabilities(self, outputs: Tensor, buffer: Tensor, ban: bool = True) -> Tensor:
+    def probabilities(self, outputs: Tensor, buffer: Tensor, ban: bool = True, temperature: float = 1.0) -> Tensor:
         """The (N, V) softmax of `logits`, made in `buffer` and in no other memory."""
         real = linear(outputs, self.weight, self.bias + self.ban if ban else self.bias, buffer[:, : self.out_features])
+        if temperature != 1:
+            real.div_(temperature)
         buffer[:, self.out_features :] = -torch.inf
         torch.softmax(buffer, 1, out=buffer)
         return real
 
-    def log_prob(self, outputs: Tensor, words: Tensor, probabilities: Tensor) -> Tensor:
+    def log_prob(self, outputs: Tensor, words: Tensor, probabilities: Tensor, temperature: float = 1.0) -> Tensor:
         """log p(word) with its gradient, from the (N, V) softmax that the caller already has. That is overwritten."""
+        if temperature != 1:  # the same logits, written so that autograd divides the gradients too
+            return _LogProb.apply(outputs / temperature, self.weight, self.bias / temperature, words, probabilities)
         return _LogProb.apply(outputs, self.weight, self.bias, words, probabilities)
 
     def margin_over_mean(self, outputs: Tensor, words: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from captionrl.errors import UserError
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.base import Network
 from captionrl.networks.rows import ActiveCaptions, Packed, select
@@ -18,7 +19,7 @@ from captionrl.policies.tokenizer import Tokenizer
 
 class Step(NamedTuple):
     output: Tensor  # (N, ...), which `Policy.logits` turns into the next token's logits
-    state: Any  # what `Policy.reorder` takes: by default a tuple of tensors, with one row for each caption
+    state: Any  # what `Policy.reorder` takes: by default a tensor or a tuple of them, with a row for each caption
     attention: dict[str, Tensor] | None = None  # (N, K) for each level that was attended to
 
 
@@ -45,7 +46,7 @@ class Policy(Network, ABC):
 
     def reorder(self, state: Any, index: Tensor) -> Any:
         """The state of these rows. Search repeats some rows, and finished captions leave."""
-        return select(state, index)
+        return state.index_select(0, index) if isinstance(state, Tensor) else select(state, index)
 
     def first_rows(self, state: Any, count: int, device: torch.device) -> Any:
         return self.reorder(state, torch.arange(count, device=device))
@@ -57,7 +58,7 @@ class Policy(Network, ABC):
     def start_at_frequencies(self, word_counts: Tensor) -> None:
         """A new policy is told how often each of the data's words occurs, and may begin from that."""
 
-    def sample(self, features: Features, per_image: int, max_length: int) -> Samples:
+    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
         """Draws and scores in one pass, so that the gradient is of the very distribution that the tokens came from."""
         rows, memory = (
             ActiveCaptions.every(image_count(features), per_image, device_of(features)),
@@ -67,7 +68,7 @@ class Policy(Network, ABC):
 
         def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             step = self.step(memory, rows, tokens, state)
-            log_probs = self.logits(step.output).log_softmax(1)
+            log_probs = (self.logits(step.output) / temperature).log_softmax(1)
             drawn = draw(log_probs.detach().exp())
             chosen.append(log_probs.gather(1, drawn[:, None])[:, 0])
             return drawn, step.state
@@ -75,22 +76,32 @@ class Policy(Network, ABC):
         tokens = unroll(next_tokens, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
         return padded_samples(tokens, self.tokenizer.padding, torch.cat(chosen), per_image)
 
-    def score(self, features: Features, captions: Tensor) -> Tensor:
+    def score(self, features: Features, captions: Tensor, temperature: float = 1.0) -> Tensor:
         """log p of each token of (B, R, T) captions under the distribution that `sample` draws from; 0 for padding."""
-        return self.score_references(features, captions)
+        return self._score_by_steps(features, captions, temperature, smoothing=0.0, scheduled_sampling=0.0)
 
     def score_references(
-        self, features: Features, captions: Tensor, smoothing: float = 0.0, own_words: float = 0.0
+        self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
     ) -> Tensor:
         """`score` for XE training.
 
         `smoothing` moves that share of each target evenly onto all tokens.
-        `own_words` is the chance that a step reads a sampled token instead of the caption's (scheduled sampling).
+        `scheduled_sampling` is the chance that a step reads a sampled token instead of the caption's.
         """
+        return self._score_by_steps(features, captions, 1.0, smoothing, scheduled_sampling)
+
+    def _score_by_steps(
+        self, features: Features, captions: Tensor, temperature: float, smoothing: float, scheduled_sampling: float
+    ) -> Tensor:
         packed, scores = Packed(captions.flatten(0, 1), self.tokenizer.padding), []
-        steps = self.follow(features, captions, packed, own_words)
+        steps = self.teacher_force(features, captions, packed, scheduled_sampling)
         for step, targets in zip(steps, packed.pack(captions).split(packed.counts), strict=True):
-            log_probs = self.logits(step.output).log_softmax(1)
+            log_probs = (self.logits(step.output) / temperature).log_softmax(1)
+            if log_probs.shape[1:] != (self.tokenizer.size,):
+                raise UserError(
+                    f"{type(self).__name__} gives logits of shape {tuple(log_probs.shape)}, "
+                    f"and its tokenizer has {self.tokenizer.size} tokens."
+                )
             score = log_probs.gather(1, targets[:, None])[:, 0]
             if smoothing:
                 allowed = log_probs.isfinite()
@@ -98,17 +109,21 @@ class Policy(Network, ABC):
             scores.append(score)
         return packed.unpack(torch.cat(scores)).view(captions.shape)
 
-    def follow(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Iterator[Step]:
+    def teacher_force(
+        self, features: Features, captions: Tensor, packed: Packed, scheduled_sampling: float = 0.0
+    ) -> Iterator[Step]:
         """The steps that predict the given (B, R, T) captions' tokens, in `packed`'s order."""
         memory, rows = self.encode(features), ActiveCaptions.at(packed.order, captions.shape[1])
         state, step = self.start(memory, rows), None
         previous_tokens = F.pad(captions[..., :-1], (1, 0), value=self.tokenizer.start_token)
         for tokens in packed.pack(previous_tokens).split(packed.counts):
-            if own_words and step:
+            if scheduled_sampling and step:
                 uniform = torch.rand(len(tokens), dtype=torch.float32, device=tokens.device)
-                (sampled,) = (uniform < own_words).nonzero(as_tuple=True)
+                (sampled,) = (uniform < scheduled_sampling).nonzero(as_tuple=True)
                 tokens = tokens.index_put((sampled,), draw(self.logits(step.output[sampled]).detach().softmax(1)))
             state = self.first_rows(state, len(tokens), tokens.device)
             step = self.step(memory, rows[: len(tokens)], tokens, state)
+            if not isinstance(step, Step):
+                raise UserError(f"{type(self).__name__}.step must return Step(logits, state), from captionrl.policies.")
             state = step.state
             yield step

@@ -26,7 +26,7 @@ def explain_captions(networks: Mapping[str, Any], features: Features, captions: 
     policy: Policy = networks["decoder"]
     tokenizer = policy.tokenizer
     packed = Packed(captions, tokenizer.padding)
-    steps = [step.attention or {} for step in policy.follow(features, captions[:, None], packed)]
+    steps = [step.attention or {} for step in policy.teacher_force(features, captions[:, None], packed)]
     attention = {level: packed.unpack(torch.cat([step[level] for step in steps])).cpu() for level in steps[0]}
     weights = networks["ren"](tokenizer.reader_ids(captions)).sigmoid().tolist() if "ren" in networks else None
 

@@ -2,8 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
-from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from itertools import count, takewhile
 from typing import Self
 
@@ -75,8 +75,10 @@ class Tokenizer(ABC):
 
     def words(self, tokens: Sequence[int]) -> list[str]:
         """One caption's words, as the scores split them."""
-        text = self.text(tokens)
-        return treebank.tokenize(space_out(text) if self.data_vocabulary.by_character else text)
+        return treebank.tokenize(self._spaced(self.text(tokens)))
+
+    def _spaced(self, text: str) -> str:
+        return space_out(text) if self.data_vocabulary.by_character else text
 
     def word_ids(self, tokens: Tensor) -> Tensor:
         """(..., T) captions as (..., W) ids of the data's words. A caption that ended has EOS, and then PAD."""
@@ -95,21 +97,20 @@ class Tokenizer(ABC):
     def words_before(self, tokens: Tensor) -> Tensor:
         """(..., T): for each token, the number of words that were complete before it was chosen.
 
-        The word that the previous token belongs to does not count, since this token may yet continue it.
+        A word is complete once a space has followed it. Until then, a token may yet continue it.
         """
         rows = [self._words_before(caption) for caption in tokens.flatten(0, -2).tolist()]
         return torch.tensor(rows, device=tokens.device).view(tokens.shape)
 
     def _words_before(self, tokens: list[int]) -> list[int]:
         content, words = self.content(tokens), self.words(tokens)
-        text, word_ends = self.decode(content).lower(), [0]
-        for word in words:
-            written = treebank.detokenize([word]).lower()
-            start = text.find(written, word_ends[-1])
-            word_ends.append((word_ends[-1] if start < 0 else start) + len(written))
-        # A word is complete once the text has gone past its last letter.
-        lengths = (len(self.decode(content[:position])) for position in range(len(content) + 1))
-        before = [bisect_right(word_ends, length - 1, lo=1) - 1 for length in lengths]
+
+        @cache
+        def count_words(text: str) -> int:
+            return min(len(treebank.tokenize(text)), len(words))
+
+        prefixes = (self._spaced(self.decode(content[:position])) for position in range(len(content) + 1))
+        before = [count_words(prefix.rpartition(" ")[0]) for prefix in prefixes]
         return (before + [len(words)] * len(tokens))[: len(tokens)]
 
     @property

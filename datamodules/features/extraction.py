@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from captionrl.encoders import READY, Encoder, EncoderSpec
+from captionrl.encoders import READY, EncoderSpec, make_encoder
 from captionrl.errors import UserError
 from captionrl.features import POOLED, levels_of_regions
 from captionrl.runtime.progress import notice, readable_size, track
@@ -47,7 +47,7 @@ def extract(
     if spec.name == READY:
         results = _imported(assigned)
     else:
-        encoder = Encoder(spec).to(device)
+        encoder = make_encoder(spec).to(device)
         spec, results = (
             encoder.spec,
             zip(assigned, encoder.encode([image.path for image in assigned.values()]), strict=True),

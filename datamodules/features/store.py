@@ -33,7 +33,7 @@ class FeatureStore:
     @classmethod
     def for_encoder(cls, cache_dir: Path, spec: EncoderSpec) -> FeatureStore:
         name = "".join(letter if letter.isalnum() or letter in "._" else "-" for letter in spec.name)
-        return cls(cache_dir / "features" / f"{name}-{value_digest(asdict(spec.portable()))[:12]}")
+        return cls(cache_dir / "features" / f"{name}-{value_digest(spec.identity())[:12]}")
 
     @property
     def encoder(self) -> EncoderSpec | None:

@@ -11,7 +11,7 @@ from experiments.ablation.cautions import ONE_SEED, Training, cautions
 from experiments.ablation.rows import check_trainers, plan_rows
 from experiments.ablation.steps import count_steps, set_steps
 from experiments.ablation.study import Study
-from experiments.config.plan import POLICY, Stage
+from experiments.config.plan import START_FROM, Stage
 from experiments.training.folders import StageFolder
 from experiments.training.runner import DataSets, current_key, keys_of_inputs
 from experiments.training.stage_files import StageFiles
@@ -134,5 +134,5 @@ class Design:
 
 
 def _named_starts(stage: Stage) -> set[str]:
-    start = stage.lineage()[0].inputs.get(POLICY)
+    start = stage.lineage()[0].inputs.get(START_FROM)
     return {file_digest(start)} if isinstance(start, Path) else set()

@@ -134,7 +134,7 @@ def _row(name: str, parts: list[tuple[Path, dict[str, Any]]], given: Mapping[str
         recipe = Recipe.find(str(general["recipe"]))
     except UserError as error:
         raise UserError(f"In the row '{name}': {error}") from error
-    keys = _merged(parts, size_of({**recipe.written(None), **given, **general}))
+    keys = _merged(parts, size_of({**recipe.user_keys(None), **given, **general}))
     if wrong := [key for key in keys if key.partition(".")[0] in ROW_SETTINGS and "." in key]:
         raise UserError(f"The row '{name}' has '{wrong[0]}'. {wrong[0].partition('.')[0]} takes a plain value.")
     _, control, steps_of, published = (keys.pop(setting, None) for setting in ROW_SETTINGS)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from captionrl.errors import UserError
-from captionrl.networks.decoders import DECODERS
+from captionrl.runtime.plugins.parts import is_users
 from experiments.ablation.design import Task
 from experiments.config.plan import Stage
 from experiments.config.schema import RlConfig, XeConfig
@@ -42,7 +42,7 @@ def data_paths_of(stage: Stage) -> dict[str, Any]:
     assert isinstance(first, XeConfig | RlConfig)
     decoder = first.start_decoder if isinstance(first, RlConfig) else first.decoder.use
     places = {name: getattr(stage.config, name) for name in ("data", "features", "cache_dir", "encoder_weights")}
-    return places | {"decoder": None if decoder in DECODERS else decoder}
+    return places | {"decoder": decoder if decoder and is_users(decoder) else None}
 
 
 def _with_inputs(task: Task) -> list[Task]:

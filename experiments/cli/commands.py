@@ -29,7 +29,6 @@ lazy from experiments.report.command import report_runs
 lazy from experiments.report.exports import as_json_value, as_text
 lazy from experiments.scoring import score_files, write_per_image
 lazy from experiments.tables import table
-lazy from experiments.training import runner
 lazy from experiments.training.folders import kept_start
 lazy from experiments.training.runner import Runner
 
@@ -54,7 +53,7 @@ def train(
 ) -> None:
     """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
     with working():
-        outcomes = runner.train(recipe, parse_arguments(keys or ()))
+        outcomes = Runner(plan(recipe, parse_arguments(keys or ()))).run()
     stages = [
         {
             "name": each.stage.name,

@@ -171,9 +171,10 @@ def assign(config: DictConfig, key: str, value: Any, where: str = "") -> None:
             if _has_field(kind, "use"):  # decoder=haf
                 stored = f"{stored}.use"
         if isinstance(value, Mapping) and value and is_dataclass(kind):  # some of its keys may be options
-            for inner_key, inner_value in flatten(value, f"{key}."):
+            for inner_key, inner_value in options_last(schema, flatten(value, f"{key}.")):
                 assign(config, inner_key, inner_value, where)
             return
+        _drop_options_of_replaced_part(config, stored, value)
         for name in reversed(stored.split(".")):
             value = {name: value}
         config.merge_with(value)
@@ -181,9 +182,24 @@ def assign(config: DictConfig, key: str, value: Any, where: str = "") -> None:
         raise UserError(f"Bad value for {key}{where}: {str(error).splitlines()[0]}") from error
 
 
+def _drop_options_of_replaced_part(config: DictConfig, stored: str, use: Any) -> None:
+    options = f"{stored.removesuffix('use')}{OPTIONS}" if stored.endswith(".use") else f"{stored}_{OPTIONS}"
+    if (
+        isinstance(use, str)
+        and OmegaConf.select(config, options)
+        and OmegaConf.select(config, stored) not in (use, None)
+    ):
+        OmegaConf.update(config, options, {}, merge=False)
+
+
+def options_last(schema: Any, pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Naming another part drops the settings of the one before, so a part is named before it gets its own."""
+    return sorted(pairs, key=lambda pair: f"{OPTIONS}." in stored_key(schema, pair[0]))
+
+
 def apply(schema: type, pairs: Mapping[str, Any]) -> Any:
     """An instance of the dataclass `schema`, with these keys set."""
     config = OmegaConf.structured(schema)
-    for key, value in pairs.items():
+    for key, value in options_last(schema, pairs.items()):
         assign(config, key, value)
     return OmegaConf.to_object(config)

@@ -13,14 +13,14 @@ from captionrl.errors import UserError, unknown
 from captionrl.runtime.plugins.parts import is_users
 from datamodules.prepared import DataSettings
 from datamodules.sources.scenes import SCENES
-from experiments.config.keys import assign, keys_of, type_of, unknown_key
+from experiments.config.keys import assign, keys_of, options_last, type_of, unknown_key
 from experiments.config.plug_ins import check_plug_ins
 from experiments.config.recipe import NAMES, SUFFIXES, Recipe
 from experiments.config.schema import PARTS, SIZES, RlConfig, StageConfig, XeConfig
 from experiments.config.study_keys import StudyKeys, switches_on
 from rewards.registry import REWARDS
 
-POLICY = "start_from"  # an RL stage's other inputs are its rewards' networks, as "rewards.NAME"
+START_FROM = "start_from"  # the input that a stage goes on from; its rewards' networks are the inputs "rewards.NAME"
 SHARED_KEYS = (*(setting.name for setting in fields(DataSettings)), "size", "seed", "runs_dir")
 
 
@@ -32,7 +32,7 @@ class Stage:
 
     def lineage(self) -> list[Stage]:
         """The stages that train this one's captioner, ending with itself."""
-        start = self.inputs.get(POLICY)
+        start = self.inputs.get(START_FROM)
         return [*start.lineage(), self] if isinstance(start, Stage) else [self]
 
 
@@ -92,7 +92,7 @@ class _Planner:
             if isinstance(first, XeConfig) and not first.start_from
             else {}
         )
-        keys = [*recipe.written(config.size), *self.overrides, *(self.study.last if recipe == self.target else ())]
+        keys = [*recipe.user_keys(config.size), *self.overrides, *(self.study.last if recipe == self.target else ())]
         for key in keys:
             section, _, name = key.removeprefix(f"{recipe.name}.").partition(".")
             if section != "decoder":
@@ -103,42 +103,49 @@ class _Planner:
                 raise UserError(f"{recipe.name} goes on with the decoder of {config.start_from}. Leave out {key}.")
 
     def configure(self, recipe: Recipe) -> StageConfig:
+        """Later keys win: the recipe's, those shared by all stages, a study's, the command's, and a study row's."""
         prefix = f"{recipe.name}."
-        own = {key.removeprefix(prefix): value for key, value in self.overrides.items() if key.startswith(prefix)}
-        last = dict(self.study.last) if recipe == self.target else {}
-        for_all_rows = {key: value for _, key, value in self.study.for_stage(recipe)}
-        given = self.inherited | for_all_rows | self.overrides | own | last
-        size = size_of(given)
+        stage_keys = {
+            key.removeprefix(prefix): value for key, value in self.overrides.items() if key.startswith(prefix)
+        }
+        row_keys = dict(self.study.last) if recipe == self.target else {}
+        study_keys = {key: value for _, key, value in self.study.for_stage(recipe)}
+        all_keys = self.inherited | study_keys | self.overrides | stage_keys | row_keys
+        size = size_of(all_keys)
         config = recipe.config(size)
         config.size, config.encoder_weights = size, None  # `inherited` has the weights that go with the encoder
-        if given.get("data", SCENES) == SCENES and "encoder" not in given:
+        if all_keys.get("data", SCENES) == SCENES and "encoder" not in all_keys:
             config.merge_with({"encoder": PATCHES, "image_size": None, "grid_size": None})
         for key, value in self.inherited.items():
             assign(config, key, value)
-        self.assign_own_keys(config, recipe, own, last)
-        if self.study.layers:  # they need to know which parts the row has switched on, and yet they yield to it
+        self.assign_given_keys(config, recipe, stage_keys, row_keys)
+        if self.study.layers:
+            # Apply the study's keys now that the row's parts are on, and then the row's keys again so that they win.
             for written, key, value in self.study.for_stage(recipe):
                 if self.applies(key, config, recipe) and not switches_on(key, config):
                     assign(config, key, value)
                     self.study.used.add(written)
-            self.assign_own_keys(config, recipe, own, last)
+            self.assign_given_keys(config, recipe, stage_keys, row_keys)
         steps = config.trainer.get("max_steps")
-        if isinstance(steps, int) and steps >= 0 and "trainer.max_epochs" not in recipe.written(size) | given:
+        if isinstance(steps, int) and steps >= 0 and "trainer.max_epochs" not in recipe.user_keys(size) | all_keys:
             config.trainer.max_epochs = -1  # as in Lightning, where steps alone set no limit on epochs
         resolved = OmegaConf.to_object(config)
         assert isinstance(resolved, StageConfig)
         return resolved
 
-    def assign_own_keys(self, config: DictConfig, recipe: Recipe, own: dict[str, Any], last: dict[str, Any]) -> None:
-        for key, value in self.overrides.items():
+    def assign_given_keys(
+        self, config: DictConfig, recipe: Recipe, stage_keys: dict[str, Any], row_keys: dict[str, Any]
+    ) -> None:
+        schema = OmegaConf.get_type(config)
+        for key, value in options_last(schema, self.overrides.items()):
             if self.applies(key, config, recipe):
                 assign(config, key, value)
                 self.used.add(key)
-        for key, value in own.items():
-            if type_of(OmegaConf.get_type(config), key) is not None:
+        for key, value in options_last(schema, stage_keys.items()):
+            if type_of(schema, key) is not None:
                 assign(config, key, value)
                 self.used.add(f"{recipe.name}.{key}")
-        for key, value in last.items():
+        for key, value in options_last(schema, row_keys.items()):
             assign(config, key, value)
 
     def applies(self, key: str, config: DictConfig, recipe: Recipe) -> bool:
@@ -146,7 +153,7 @@ class _Planner:
         if type_of(OmegaConf.get_type(config), key) is None:
             return False
         section = key.partition(".")[0]
-        last_only = key == POLICY or (section in PARTS and config[section] is None)
+        last_only = key == START_FROM or (section in PARTS and config[section] is None)
         return recipe == self.target or not last_only
 
 
@@ -156,12 +163,12 @@ def _inherited(recipes: Sequence[Recipe], overrides: Mapping[str, Any]) -> dict[
     def shared(keys_in: Callable[[Recipe, str | None], dict[str, Any]], size: str | None) -> dict[str, Any]:
         return {key: value for recipe in recipes for key, value in keys_in(recipe, size).items() if key in SHARED_KEYS}
 
-    size = size_of(shared(Recipe.preferred, None) | shared(Recipe.written, None) | dict(overrides))
-    given = shared(Recipe.written, size) | dict(overrides)
-    preferred = shared(Recipe.preferred, size)
+    size = size_of(shared(Recipe.built_in_keys, None) | shared(Recipe.user_keys, None) | dict(overrides))
+    given = shared(Recipe.user_keys, size) | dict(overrides)
+    preferred = shared(Recipe.built_in_keys, size)
     if "encoder" in given or given.get("data", SCENES) == SCENES:  # then the built-in recipe's encoder is not used
         preferred = {key: value for key, value in preferred.items() if not key.startswith("encoder")}
-    return preferred | shared(Recipe.written, size)
+    return preferred | shared(Recipe.user_keys, size)
 
 
 def size_of(given: Mapping[str, Any]) -> str:
@@ -173,10 +180,10 @@ def size_of(given: Mapping[str, Any]) -> str:
 
 def _inputs(config: StageConfig) -> dict[str, str]:
     if isinstance(config, XeConfig):
-        return {POLICY: config.start_from} if config.start_from else {}
+        return {START_FROM: config.start_from} if config.start_from else {}
     if not isinstance(config, RlConfig):
         return {}
-    inputs = {POLICY: config.start_from}
+    inputs = {START_FROM: config.start_from}
     for name, use, settings in config.reward_terms():
         if use in REWARDS and (recipe := REWARDS[use].recipe):
             inputs[f"rewards.{name}"] = settings.network or recipe

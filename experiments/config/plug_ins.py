@@ -58,7 +58,8 @@ def _plug_ins(config: StageConfig) -> Iterator[PlugIn]:
             yield PlugIn(f"metrics.{name}", config.metrics_options.get(name, {}), accepted_options(found, 2))
     if isinstance(config, XeConfig):
         decoder = config.decoder
-        yield PlugIn("decoder", decoder.options, accepted_options(find_decoder(decoder.use), 2), decoder)
+        accepted = accepted_options(find_decoder(decoder.use), 2)
+        yield PlugIn("decoder", decoder.options, accepted if is_users(decoder.use) else {}, decoder)
     if isinstance(config, RlConfig):
         for name, use, reward in config.reward_terms():
             yield PlugIn(f"rewards.{name}", reward.options, reward_options(use), reward)

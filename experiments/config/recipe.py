@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from captionrl.errors import UserError, unknown
-from experiments.config.keys import assign, flatten
+from experiments.config.keys import assign, flatten, options_last
 from experiments.config.schema import MODULES, SIZES, StageConfig
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").rglob("*.yaml"))}
@@ -48,12 +48,12 @@ class Recipe:
         inherited = Recipe.find(str(parent), self.path.parent).layers((*below, self.path)) if parent else []
         return [*inherited, (self.path, own)]
 
-    def written(self, size: str | None) -> dict[str, Any]:
+    def user_keys(self, size: str | None) -> dict[str, Any]:
         """The dotted keys that the user's own files set, as opposed to the built-in recipes that they extend."""
         own = [(path, layer) for path, layer in self.layers() if path not in BUILT_IN.values()]
         return {key: value for path, layer in own for key, value in dotted_keys(path, layer, size)}
 
-    def preferred(self, size: str | None) -> dict[str, Any]:
+    def built_in_keys(self, size: str | None) -> dict[str, Any]:
         """The dotted keys that the built-in recipes set, beyond the defaults that all of them share."""
         named = [(path, layer) for path, layer in self.layers() if path in map(BUILT_IN.get, NAMES)]
         return {key: value for path, layer in named for key, value in dotted_keys(path, layer, size)}
@@ -67,7 +67,7 @@ class Recipe:
     def config(self, size: str) -> DictConfig:
         config: DictConfig = OmegaConf.structured(self.schema())
         for path, layer in self.layers():
-            for key, value in dotted_keys(path, layer, size):
+            for key, value in options_last(self.schema(), dotted_keys(path, layer, size)):
                 assign(config, key, value, f" in {path.name}")
         return config
 

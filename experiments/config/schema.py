@@ -7,6 +7,7 @@ from captionrl.decoding import DecodeSettings
 from captionrl.errors import UserError, unknown
 from captionrl.networks.decoders import DecoderSettings
 from captionrl.networks.reader import ReaderSettings
+from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.settings import require_range
 from datamodules.prepared import DataSettings
 from lightning_modules.base import ModuleSettings
@@ -55,6 +56,7 @@ class CaptionerConfig(StageConfig, CaptioningSettings):
     max_length: int | None = None
     risk_samples: int | None = None
     temperature: float | None = None
+    gradient_checkpointing: bool = False  # a pretrained model computes its layers twice, to need less memory
 
     def __post_init__(self) -> None:
         StageConfig.__post_init__(self)
@@ -68,11 +70,26 @@ class CaptionerConfig(StageConfig, CaptioningSettings):
 
 
 @dataclass
+class LoraSettings:
+    rank: int = 16
+    alpha: int | None = None  # the update is scaled by alpha / rank; by default twice the rank
+
+    def __post_init__(self) -> None:
+        require_range(self, "rank", low=1, high=4096)
+        require_range(self, "alpha", low=0)
+
+
+@dataclass
 class XeConfig(CaptionerConfig, XeSettings):
     decoder: DecoderSettings = field(default_factory=DecoderSettings)
     start_from: str | None = None  # a recipe, a finished stage's folder or a checkpoint, whose decoder trains on
+    lora: LoraSettings | None = None  # for a pretrained model; without it, its language layers themselves train
 
     def __post_init__(self) -> None:
+        if bool(self.model) != (self.decoder.use == PRETRAINED) and not self.start_from:
+            raise UserError("model= and decoder=pretrained go together. The recipes vlm-xe and rl-vlm set both.")
+        if self.lora and not self.model:
+            raise UserError("lora is for a pretrained model. Use the recipe vlm-xe or rl-vlm.")
         CaptionerConfig.__post_init__(self)
         XeSettings.__post_init__(self)
 

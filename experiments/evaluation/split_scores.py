@@ -1,12 +1,13 @@
 """Scores a trained captioner on a split, and writes its captions in the layout of COCO's test server."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from captionrl.captioner import load_for_decoding
-from captionrl.checkpoint import MODEL_FILE, checkpoint_path
+from captionrl.checkpoint import MODEL_FILE, Checkpoint, checkpoint_path
+from captionrl.decoding import Ensemble
 from captionrl.encoders import READY
 from captionrl.errors import UserError, unknown
 from captionrl.images.seen import SeenImages
@@ -14,6 +15,8 @@ from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.modules import CaptionScores
 from captionrl.metrics.scores import image_metrics, parse_metrics, text_metrics
+from captionrl.networks.decoders import make_decoder
+from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
 from captionrl.runtime.progress import notice
 from captionrl.runtime.settings import require_range
@@ -35,6 +38,7 @@ class EvaluateKeys(ModelKeys):
     split: str = "test"
     metrics: str = ",".join(DEFAULT_METRICS)
     metrics_options: dict[str, Any] = field(default_factory=dict)  # the keys metrics.FUNCTION.NAME
+    untuned: bool = False  # score the pretrained model that the run started from
     clip_model: str | None = None  # for clipscore and refclipscore, as for those rewards
     clip_weights: str | None = None
     output: str | None = None  # the results file; by default beside the checkpoint
@@ -59,6 +63,8 @@ class EvaluateKeys(ModelKeys):
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
+    if keys.untuned:
+        _untune(model, run)
     metrics = parse_metrics(keys.metrics, with_images=True, options=keys.metrics_options)
     module = CaptioningModule(model, CaptioningSettings(seed=keys.seed))
     module.caption_scores = CaptionScores(text_metrics(metrics))
@@ -111,7 +117,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
 def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> DataSettings:
     """The data that a stage was trained on, with the user's word on where things lie now."""
     names = [setting.name for setting in fields(DataSettings)]
-    settings = {name: trained[name] for name in names}
+    settings = {name: trained[name] for name in names if name in trained}
     if given.get("data"):
         settings["features"] = None
     elif (data := Path(settings["data"])).is_absolute() and not data.exists():
@@ -135,6 +141,15 @@ def _cache_dir(trained: Mapping[str, Any], run: Path) -> str:
     return DEFAULT_CACHE_DIR
 
 
+def _untune(model: Checkpoint, run: Path) -> None:
+    policy = model.networks["decoder"]
+    if policy.settings.use != PRETRAINED or isinstance(policy, Ensemble):
+        raise UserError(f"untuned=true is for one run of a pretrained model, which {run} is not.")
+    assert model.decode is not None
+    model.networks = {"decoder": make_decoder(PRETRAINED, policy.settings, policy.shapes).eval()}
+    model.networks["decoder"].tokenizer, model.decode = policy.tokenizer, replace(model.decode, beta=1.0)
+
+
 def _files_of(run: Path) -> list[Path]:
     return [checkpoint_path(run), *StageFolder(checkpoint_path(run).parent).records()]
 
@@ -146,7 +161,7 @@ def _trained_on(data: PreparedData, seen: SeenImages | None) -> list[str]:
 
 def _changes(keys: EvaluateKeys) -> dict[str, Any]:
     """What makes the model caption an image otherwise than in validation."""
-    changes = keys.decoding()
+    changes = keys.decoding() | ({"untuned": True} if keys.untuned else {})
     if keys.other_runs():
         changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
     if (precision := keys.trainer.get("precision", FULL_PRECISION)) != FULL_PRECISION:

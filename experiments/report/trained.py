@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from captionrl.checkpoint import Checkpoint
-from captionrl.networks.decoders import DECODERS
+from captionrl.runtime.plugins.parts import is_users
 from datamodules.annotations.entries import normal_name
 from datamodules.prepared import DataSettings, PreparedData
-from experiments.config.plan import POLICY
+from experiments.config.plan import START_FROM
 from experiments.evaluation.predictions import read_predictions
 from experiments.evaluation.split_scores import data_settings, evaluate
 from experiments.training.folders import StageFolder
@@ -62,12 +62,12 @@ class Trained:
         return {role: Trained(found, DataPaths()) if found.result() else keys[role] for role, found in folders.items()}
 
     def lineage(self) -> list[Trained]:
-        start = self.inputs.get(POLICY)
+        start = self.inputs.get(START_FROM)
         return [*start.lineage(), self] if isinstance(start, Trained) else [self]
 
     def unknown_start(self) -> str | None:
         """The model that it began from, if that one's steps cannot be counted."""
-        start = self.lineage()[0].inputs.get(POLICY)
+        start = self.lineage()[0].inputs.get(START_FROM)
         return start if isinstance(start, str) else None
 
     def data_settings(self) -> DataSettings:
@@ -90,4 +90,4 @@ class Trained:
         return [found[image] for image in ids]
 
     def _has_built_in_decoder(self) -> bool:
-        return Checkpoint.load(self.folder.path, self.places.decoder).networks["decoder"].settings.use in DECODERS
+        return not is_users(Checkpoint.load(self.folder.path, self.places.decoder).networks["decoder"].settings.use)

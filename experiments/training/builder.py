@@ -1,6 +1,7 @@
 """From a stage's settings to its Lightning module and its data."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,14 +15,16 @@ from captionrl.decoding import DecodeSettings
 from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.errors import UserError
 from captionrl.networks.base import Network
-from captionrl.networks.decoders import DECODERS, find_decoder, make_decoder
+from captionrl.networks.decoders import Decoder, DecoderSettings, find_decoder, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import calibrate
+from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
+from captionrl.runtime.plugins.parts import is_users
 from datamodules.annotations.entries import count, first_few
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import PreparedData
 from datamodules.records import SPLITS
-from experiments.config.plan import POLICY, Stage
+from experiments.config.plan import START_FROM, Stage
 from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
 from experiments.evaluation.held_out import seen_by
 from experiments.training.launch import rank_shard
@@ -66,23 +69,38 @@ class Builder:
         assert isinstance(config, EmbeddingConfig)
         datamodule = self.datamodule(levels_needed(self.stage))
         network = AUXILIARY_NETWORKS[config.network](config.reader, datamodule.shapes)
-        model = self._model({config.network: _calibrated(network, datamodule)})
+        model = self._model({config.network: _with_feature_statistics(network, datamodule)})
         return EmbeddingModule(model, config), datamodule
 
     def _xe(self, config: XeConfig) -> tuple[XeModule, CaptionDataModule]:
         if config.start_from:
-            decoder = self.input(POLICY).require("decoder", config.start_from)
+            decoder = self.input(START_FROM).require("decoder", config.start_from)
             datamodule = self.datamodule(decoder.levels)
         else:
             datamodule = self.datamodule(levels_needed(self.stage))
-            decoder = _calibrated(make_decoder(config.decoder.use, config.decoder, datamodule.shapes), datamodule)
+            decoder = _with_feature_statistics(
+                make_decoder(config.decoder.use, self._decoder_settings(config), datamodule.shapes), datamodule
+            )
             decoder.start_at_frequencies(self.data.corpus.word_counts(datamodule.splits["train"]))
-        texts = [text for image in _spread(datamodule, LENGTH_IMAGES) for text in self.data.images[image].captions]
+        texts = [
+            text
+            for image in _evenly_spaced_images(datamodule, LENGTH_IMAGES)
+            for text in self.data.images[image].captions
+        ]
         length = min(LENGTH_LIMIT, decoder.tokenizer.usual_length(texts, self.data.corpus.max_length))
         return XeModule(self._model({"decoder": decoder}, config.decoding(length)), config), datamodule
 
+    def _decoder_settings(self, config: XeConfig) -> DecoderSettings:
+        """A pretrained model's also name its base model, which a checkpoint does not hold."""
+        if config.decoder.use != PRETRAINED:
+            return config.decoder
+        spec, rank = self.data.encoder, config.lora.rank if config.lora else 0
+        alpha = config.lora.alpha if config.lora and config.lora.alpha is not None else 2 * rank
+        base = {"model": spec.name, "revision": spec.weights_digest, "prompt": spec.prompt, "fast": spec.fast}
+        return replace(config.decoder, options=base | {"lora_rank": rank, "lora_alpha": alpha})
+
     def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
-        start = self.input(POLICY)
+        start = self.input(START_FROM)
         decoder = start.require("decoder", config.start_from)
         rewards = self.rewards()
         datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
@@ -92,11 +110,11 @@ class Builder:
         for name, settings in (("sentence_policy", config.sentence_policy), ("ren", config.ren)):
             if not settings:
                 continue
-            reader, earlier = settings.reader(decoder.settings.width), start.networks.get(name)
-            if earlier is not None and earlier.settings == reader:  # the earlier stage's network goes on learning
+            sizes, earlier = settings.reader(decoder.settings.width), start.networks.get(name)
+            if earlier is not None and earlier.settings == sizes:  # the earlier stage's network goes on learning
                 networks[name] = earlier
                 continue
-            networks[name] = _calibrated(AUXILIARY_NETWORKS[name](reader, shapes), datamodule)
+            networks[name] = _with_feature_statistics(AUXILIARY_NETWORKS[name](sizes, shapes), datamodule)
             if name == "sentence_policy":
                 networks[name].start_neutral()
         assert start.decode is not None
@@ -129,6 +147,9 @@ class Builder:
 
     def _model(self, networks: dict[str, Any], decode: DecodeSettings | None = None) -> Checkpoint:
         config = asdict(self.stage.config) | {"data": self.data.source}
+        if isinstance(policy := networks.get("decoder"), PretrainedPolicy):
+            policy.gradient_checkpointing = bool(config["gradient_checkpointing"])
+            config |= {"model": self.data.spec.name, "revision": self.data.spec.weights_digest}
         config["inputs"] = {role: str(path.absolute()) for role, path in self.inputs.items()}
         if self.stage.config.features:
             config["features"] = str(Path(self.stage.config.features).expanduser().resolve())
@@ -139,16 +160,20 @@ class Builder:
 
     def input(self, role: str) -> Checkpoint:
         """An earlier stage's model, which must fit this stage's data."""
-        decoder = own_decoder(self.stage) if role == POLICY else None
+        decoder = own_decoder(self.stage) if role == START_FROM else None
         key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
         model = Checkpoint.load(self.inputs[role], decoder, key)
-        if model.vocabulary != self.data.corpus.vocabulary:
+        has_own_tokens = role == START_FROM and not isinstance(model.networks.get("decoder"), Decoder | None)
+        if model.vocabulary != self.data.corpus.vocabulary and not has_own_tokens:
             had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
             raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
         self._refuse_leak(self.inputs[role])
         reads_images = any(network.levels for network in model.networks.values())
         if reads_images and not model.encoder.fits(self.data.spec):
             spec = model.encoder
+            if spec.prompt is not None:
+                keys = f"model={spec.name} revision={spec.weights_digest} prompt={shlex.quote(spec.prompt)}"
+                raise UserError(f"{self.inputs[role]} was trained with another model or prompt. Set {keys}.")
             weights = f" encoder_weights={spec.weights or 'null'}" if spec.weights or self.data.spec.weights else ""
             raise UserError(
                 f"{self.inputs[role]} was trained on other features. "
@@ -170,18 +195,18 @@ def own_decoder(stage: Stage) -> str | None:
     for config in (each.config for each in reversed(stage.lineage())):
         if isinstance(config, RlConfig) and config.start_decoder:
             return config.start_decoder
-        if isinstance(config, XeConfig) and config.decoder.use not in DECODERS:
+        if isinstance(config, XeConfig) and is_users(config.decoder.use):
             return config.decoder.use
     return None
 
 
-def _calibrated(network: Network, datamodule: CaptionDataModule) -> Any:
-    images = _spread(datamodule, CALIBRATION_IMAGES)
+def _with_feature_statistics(network: Network, datamodule: CaptionDataModule) -> Any:
+    """A new network standardises its features by the mean and the spread of some training images."""
+    images = _evenly_spaced_images(datamodule, CALIBRATION_IMAGES)
     calibrate(network, {level: datamodule.reader.levels[level].read(images) for level in network.levels})
     return network
 
 
-def _spread(datamodule: CaptionDataModule, at_most: int) -> Sequence[int]:
-    """Training images at even intervals."""
+def _evenly_spaced_images(datamodule: CaptionDataModule, at_most: int) -> Sequence[int]:
     images = datamodule.splits["train"]
     return images[:: math.ceil(len(images) / at_most)]

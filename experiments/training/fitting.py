@@ -10,7 +10,7 @@ from captionrl.errors import UserError
 from captionrl.runtime import termination
 from captionrl.runtime.progress import notice
 from captionrl.runtime.ranks import gather_objects
-from experiments.config.plan import POLICY
+from experiments.config.plan import START_FROM
 from experiments.training.builder import Builder
 from experiments.training.folders import StageFolder
 from experiments.training.launch import lightning_parts, make_trainer
@@ -51,7 +51,7 @@ def fit(
                 code = {"commit": start["commit"], "versions": start["versions"]}
                 wandb_run.open(run_id, name, origin["recipe"], module.checkpoint.config | code)
         try:
-            if POLICY in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
+            if START_FROM in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
                 trainer.validate(module, datamodule=datamodule, verbose=False)
             trainer.fit(module, datamodule=datamodule, ckpt_path=resume, weights_only=True)
             if best.validated_step != trainer.global_step:  # it stopped between validations

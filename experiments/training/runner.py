@@ -28,8 +28,8 @@ from rewards.registry import check_reward
 @dataclass
 class Outcome:
     stage: Stage
-    key: str
-    method: str
+    key: str  # a digest of all that decides the stage's result, which names its folder
+    method: str  # the same digest with every seed at 0, by which a report groups runs
     folder: StageFolder
     reused: bool
     result: dict[str, Any]  # the best epoch's "step", "val" and "examples", and the stage's "seconds"
@@ -84,7 +84,7 @@ class Runner:
         self.levels = [level for stage in stages for level in levels_needed(stage)]
         self.outcomes: dict[Stage, Outcome] = {}
         self._keys_at_seed_0: dict[Stage, str] = {}
-        self.data = DataSets(self.say).of
+        self.data_for = DataSets(self.say).of
 
     def run(self, leave_last: bool = False) -> list[Outcome]:
         for stage in self.stages:
@@ -97,10 +97,10 @@ class Runner:
         """A model or a reward that does not fit the data shows before any stage trains."""
         named = {role: source for role, source in stage.inputs.items() if isinstance(source, Path)}
         for role in named:
-            Builder(stage, self.data(stage), named, self.fabric).input(role)
+            Builder(stage, self.data_for(stage), named, self.fabric).input(role)
         if isinstance(stage.config, RlConfig):
             for _, use, _ in stage.config.reward_terms():
-                check_reward(use, self.data(stage).files)
+                check_reward(use, self.data_for(stage).files)
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""
@@ -131,7 +131,7 @@ class Runner:
         origin = {"recipe": self.stages[-1].name, "key": key, "method": method, "inputs": self._input_keys(stage)}
         inputs = [self.outcomes[source].folder for source in stage.inputs.values() if isinstance(source, Stage)]
         try:
-            with StageFiles(stage, self.data(stage)).recording(folder, inputs, self.fabric.global_rank):
+            with StageFiles(stage, self.data_for(stage)).recording(folder, inputs, self.fabric.global_rank):
                 return fit(self.builder(stage), folder, self.hardware, origin)
         finally:
             # Only now is it known which files the stage reads.
@@ -141,14 +141,14 @@ class Runner:
 
     def key(self, stage: Stage) -> str:
         """As rank 0 finds it. Every rank calls this."""
-        return self.fabric.broadcast(current_key(stage, self.data(stage), self._input_keys(stage)))
+        return self.fabric.broadcast(current_key(stage, self.data_for(stage), self._input_keys(stage)))
 
     def _key_at_seed_0(self, stage: Stage) -> str:
         """The first key that it would have if every stage's seed were 0."""
         if stage not in self._keys_at_seed_0:  # kept, since the user may edit a file while the stage trains
             seeded = replace(stage, config=replace(stage.config, seed=0))
             inputs = keys_of_inputs(stage, self._key_at_seed_0)
-            self._keys_at_seed_0[stage] = stage_key(seeded, self.data(stage).fingerprint, inputs)
+            self._keys_at_seed_0[stage] = stage_key(seeded, self.data_for(stage).fingerprint, inputs)
         return self._keys_at_seed_0[stage]
 
     def _method(self, stage: Stage, folder: StageFolder) -> str:
@@ -188,11 +188,11 @@ class Runner:
             role: source if isinstance(source, Path) else self.outcomes[source].folder.model
             for role, source in stage.inputs.items()
         }
-        return Builder(stage, self.data(stage), inputs, self.fabric, self.levels)
+        return Builder(stage, self.data_for(stage), inputs, self.fabric, self.levels)
 
     def prepare(self) -> PreparedData:
         """Download, check, tokenise and extract all that the stages will need."""
-        data = self.data(self.stages[-1])
+        data = self.data_for(self.stages[-1])
         CaptionDataModule(data, self.levels).extract(self.fabric.device, rank_shard(self.fabric), SPLITS)
         return data
 

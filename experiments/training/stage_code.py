@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from captionrl.checkpoint import Checkpoint
-from captionrl.encoders import Encoder
+from captionrl.checkpoint import Checkpoint, read_checkpoint
+from captionrl.encoders import Encoder, make_encoder
 from captionrl.metrics import score_captions
 from captionrl.metrics.corpus import Corpus as ScoredCorpus
 from captionrl.metrics.modules import ImageValues
 from captionrl.metrics.user_metrics import UserMetric
 from captionrl.networks.decoders import find_decoder, make_decoder
+from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.files import atomic_write
 from captionrl.runtime.plugins.code_digest import Code, SourceTree
 from captionrl.runtime.plugins.parts import blamed, find_part, make_part
@@ -45,6 +46,7 @@ ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
     RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, Rewards, *_CAPTIONING),
     EmbeddingConfig: (EmbeddingConfig, EmbeddingModule),
+    PRETRAINED: (PretrainedPolicy,),
     "weight_averaging": (WeightAveraging,),
     "sentence_policy": (SentencePolicyCredit,),
     "ren": (RenCredit,),
@@ -54,9 +56,17 @@ ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
 NEVER = (
     *(SampleCurves, RlModule._curves, examples_of, track),  # logging
     *(score_captions, ScoredCorpus.bleu_counts, ScoredCorpus.rouge),  # of the validation scores, CIDEr picks the model
-    *(Checkpoint, Corpus.load, FeatureStore, atomic_write, extract, Encoder),  # storage, and what fills the store
+    *(
+        Checkpoint,
+        Corpus.load,
+        FeatureStore,
+        atomic_write,
+        extract,
+        Encoder,
+        make_encoder,
+    ),  # storage, and what fills the store
     *(Builder.input, Builder._model),  # they load, check and label checkpoints
-    *(StageModule.load_from_checkpoint, UserMetric, ImageValues),
+    *(StageModule.load_from_checkpoint, read_checkpoint, UserMetric, ImageValues),
     *(blamed, find_part, make_part, outlast_sigterm, worker_start_method),
 )
 

@@ -17,7 +17,7 @@ from captionrl.runtime.plugins.parts import source_digest, source_file
 from captionrl.runtime.plugins.syntax import mentions_in
 from datamodules.prepared import DataSettings
 from experiments.config.keys import flatten
-from experiments.config.plan import POLICY, Stage
+from experiments.config.plan import START_FROM, Stage
 from experiments.config.plug_ins import named_parts
 from experiments.config.schema import CaptionerConfig, EmbeddingConfig, RlConfig, StageConfig, XeConfig
 from experiments.training.builder import own_decoder
@@ -33,6 +33,7 @@ NO_EFFECT = {
     "save_minutes",
     "start_from",
     "loggers",
+    "gradient_checkpointing",
     *(field.name for field in fields(DataSettings)),
 }
 NO_EFFECT_IN_TRAINER = {
@@ -141,7 +142,7 @@ def _names(stage: Stage) -> frozenset[str]:
 
 def _decoder(stage: Stage) -> str:
     first = stage.lineage()[0]
-    if isinstance(start := first.inputs.get(POLICY), Path):
+    if isinstance(start := first.inputs.get(START_FROM), Path):
         return _decoder_in(start.resolve(), stamp(start), own_decoder(stage))
     return first.config.decoder.use if isinstance(first.config, XeConfig) else ""
 

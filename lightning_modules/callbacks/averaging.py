@@ -20,7 +20,7 @@ class WeightAveraging(pl.Callback):
         self.module_holds_average = False
 
     def on_fit_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.weights = [parameter.detach() for parameter in module.parameters()]
+        self.weights = [parameter.detach() for parameter in _saved_parameters(module)]
         self.spare = [tensor.to(module.device, copy=True) for tensor in self.spare or self.weights]
         if trainer.ckpt_path is None:  # a new Trainer counts its steps from 0 again
             self.steps = trainer.global_step
@@ -44,7 +44,7 @@ class WeightAveraging(pl.Callback):
     def _hold_average(self, module: pl.LightningModule, wanted: bool) -> None:
         if self.spare and self.module_holds_average != wanted:  # a starting model is validated before any training
             self.module_holds_average = wanted
-            for weight, spare in zip(module.parameters(), self.spare, strict=True):
+            for weight, spare in zip(_saved_parameters(module), self.spare, strict=True):
                 held = weight.clone()
                 weight.copy_(spare)
                 spare.copy_(held)
@@ -54,3 +54,9 @@ class WeightAveraging(pl.Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
+
+
+def _saved_parameters(module: pl.LightningModule) -> list[Tensor]:
+    """Those in its state, which leaves out a pretrained model's frozen weights."""
+    saved = module.state_dict()
+    return [parameter for name, parameter in module.named_parameters() if name in saved]

@@ -29,7 +29,7 @@ class Curves(pl.Callback):
         self.on_device: list[dict[str, Tensor]] = []  # reading each step's at once would make the host wait for it
         self.window: dict[str, list[float]] = {}  # each batch's mean over the ranks, since the last row
         self.batches, self.images, self.training_seconds, self.last_tick = 0, 0, 0.0, 0.0
-        self.started = time.monotonic()
+        self.started, self.notes_given = time.monotonic(), set[str]()
 
     @property
     def seconds(self) -> float:
@@ -48,7 +48,7 @@ class Curves(pl.Callback):
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.on_device.append(outputs["curves"])
         now = time.monotonic()
-        self.batches, self.images = self.batches + 1, self.images + len(batch.all_references)
+        self.batches, self.images = self.batches + 1, self.images + batch.global_size
         self.training_seconds, self.last_tick = self.training_seconds + now - self.last_tick, now
         if self.batches >= trainer.log_every_n_steps * trainer.accumulate_grad_batches:  # type: ignore[attr-defined]
             self.flush(trainer)
@@ -68,6 +68,10 @@ class Curves(pl.Callback):
         if trainer.is_global_zero:
             score = module.monitored_score
             notice(f"{self.name}: step {trainer.global_step}, val {module.monitor} {score:.3f}, {self.seconds:.0f} s")
+            for note in module.score_notes:
+                if note.startswith(("CIDEr", "METEOR", "SPICE")) and note not in self.notes_given:
+                    self.notes_given.add(note)
+                    notice(f"{self.name}: {note}")
 
     def flush(self, trainer: pl.Trainer) -> None:
         if not self.batches:

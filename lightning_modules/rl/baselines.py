@@ -58,15 +58,21 @@ BASELINES: dict[str, Callable[[Tensor, Rivals], Tensor]] = {
 
 
 class Baseline:
-    """The stage's baseline, with a check of what it returns. It leaves out the rewards that a credit part covers."""
+    """The stage's baseline, with a check of what it returns.
 
-    def __init__(self, use: str, options: Mapping[str, Any], left_out: Collection[str]) -> None:
-        self.use, self.function, self.left_out = use, make_part("baseline", use, BASELINES, options), left_out
+    It works on the weighted sum of the rewards that have no baseline of their own. Per-word rewards have one, and so
+    has MLPR's vision-language reward: in `rl-mlpr` this sees only 0.4 × CIDEr, and the sentence policy adds the rest.
+    """
+
+    def __init__(self, use: str, options: Mapping[str, Any], rewards_with_own_baseline: Collection[str]) -> None:
+        self.use, self.function = use, make_part("baseline", use, BASELINES, options)
+        self.rewards_with_own_baseline = rewards_with_own_baseline
 
     def __call__(self, rewards: Rewards, rivals: BatchRivals) -> Tensor:
-        name, total = part_name(self.use), rewards.total_without(self.left_out)
+        left_out = [*self.rewards_with_own_baseline, *rewards.per_word_names]
+        name, total = part_name(self.use), rewards.total_without(left_out)
         with blamed(f"The baseline '{name}'") if is_users(self.use) else nullcontext():
-            advantages = self.function(total, rivals.without(self.left_out))
+            advantages = self.function(total, rivals.without(left_out))
         if not isinstance(advantages, Tensor) or advantages.shape != total.shape or not advantages.isfinite().all():
             raise UserError(f"The baseline '{name}' must return a finite tensor of shape {tuple(total.shape)}.")
         return advantages.detach()

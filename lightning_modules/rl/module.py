@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from captionrl.checkpoint import Checkpoint
+from captionrl.checkpoint import Checkpoint, read_checkpoint
 from captionrl.decoding import DecodeSettings
 from captionrl.errors import UserError
+from captionrl.policies import Policy
+from captionrl.runtime.plugins.parts import is_available
 from datamodules.batch import Batch
 from datamodules.datamodule import CaptionDataModule
 from lightning_modules.base import StepOutput
@@ -20,6 +22,7 @@ from lightning_modules.rl.rivals import BatchRivals, FrozenCaptions
 from lightning_modules.rl.sample_curves import SampleCurves
 from lightning_modules.rl.settings import REWARD, RlSettings
 from rewards.credit.base import CreditChain
+from rewards.credit.user_credit import UserCredit
 from rewards.mix import RewardMix, Rewards
 from rewards.registry import make_rewards
 from rewards.rollout import Rollout
@@ -37,12 +40,10 @@ class RlModule(CaptioningModule):
         frozen = self.policy.frozen() if settings.needs_frozen_policy else None
         self.frozen_captions = FrozenCaptions(frozen, DecodeSettings(max_length=self.max_length))
         self.credit = CreditChain(list(credit_parts(settings, model.networks, frozen)))
-        self.baseline = Baseline(settings.baseline, settings.baseline_options, self.credit.own_rewards)
+        self.baseline = Baseline(settings.baseline, settings.baseline_options, self.credit.rewards_with_own_baseline)
         self.objective = Objective(settings.objective, settings.objective_options)
         self.rewards = RewardMix({})
-        # A user's part may have weights. As submodules, they move to the device and are saved for a resume.
-        functions = [getattr(part, "function", None) for part in (self.baseline, self.objective, *self.credit.parts)]
-        self.user_modules = nn.ModuleList(part for part in functions if isinstance(part, nn.Module))
+        self.user_modules = self._collect_user_modules()
         self.sample_curves = SampleCurves(model.vocabulary)
         self.policy.train(settings.sample_dropout)
         self._step_curves: dict[str, Tensor] = {}
@@ -50,7 +51,8 @@ class RlModule(CaptioningModule):
     def training_step(self, batch: Batch, _: int) -> StepOutput:
         rollout = self.collect(batch)
         rewards = self.rewards(rollout)
-        credit = self.credit(rollout, rewards, self.baseline(rewards, self.rivals(batch)))
+        caption_advantages = self.baseline(rewards, self.baseline_rewards(batch))  # (B, S)
+        credit = self.credit(rollout, rewards, caption_advantages)  # its advantages are (B, S, T)
         losses = credit.losses | {"policy": self.objective(Experience(rollout, rewards, credit.advantages))}
 
         self._step_curves = self._curves(rollout, rewards, losses, credit.curves)
@@ -59,23 +61,33 @@ class RlModule(CaptioningModule):
 
     def collect(self, batch: Batch) -> Rollout:
         """Sample captions, and keep their log-probabilities for the gradient."""
-        samples = self.policy.sample(batch.features, self.settings.samples, self.max_length)
+        per_image, temperature = self.settings.samples, self.settings.sampling.temperature
+        samples = self.policy.sample(batch.features, per_image, self.max_length, temperature)
         return Rollout(samples.tokens, batch, self.tokenizer, samples.log_probs)
 
-    def rivals(self, batch: Batch) -> BatchRivals:
-        """The captions that a baseline may compare the samples with."""
+    def baseline_rewards(self, batch: Batch) -> BatchRivals:
+        """The rewards of the captions that a baseline may compare the samples with, such as the greedy one."""
         return BatchRivals(self, self.frozen_captions, self.rewards, self.tokenizer, batch)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         for part in self.credit.parts:
             with self.trainer.precision_plugin.forward_context():
-                curves = part.after_update(self.rivals)
+                curves = part.after_update(self.baseline_rewards)
             self._step_curves.update(curves)  # in place, since `training_step` has already returned this dictionary
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         of_credit = [group for part in self.credit.parts for group in part.parameter_groups()]
-        return [{"params": list(self.policy.parameters())}, *of_credit]
+        of_user = [weight for weight in self.user_modules.parameters() if weight.requires_grad]
+        return [{"params": list(self.policy.parameters())}, *of_credit, *[{"params": of_user}] * bool(of_user)]
+
+    def _collect_user_modules(self) -> nn.ModuleList:
+        """A user's parts that are Modules. As submodules they move to the device, train, and are saved for a resume."""
+        if isinstance(self.baseline.function, nn.Module):
+            self.baseline.function.requires_grad_(False)  # no loss leads to it
+        credit = [part.function for part in self.credit.parts if isinstance(part, UserCredit)]
+        parts = [self.baseline.function, self.objective.function, *credit]
+        return nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
 
     def _curves(
         self, rollout: Rollout, rewards: Rewards, losses: dict[str, Tensor], of_credit: dict[str, Tensor]
@@ -93,17 +105,33 @@ class RlModule(CaptioningModule):
         self.frozen_captions.data = data
         self.tokenizer = self.policy.tokenizer.for_data(corpus.vocabulary, corpus.rare_words)
         self.rewards = rewards or make_rewards(terms, corpus, self._load_reward_network)
+        if not rewards and self.frozen_captions.policy:
+            self._restore_starting_policy(self.frozen_captions.policy)
+
+    def _can_score_rewards(self, data: CaptionDataModule) -> bool:
+        """Validation does without rewards that are the user's own and were not named again, or on other data."""
+        has_code = all(is_available(use) for _, use, _ in self.settings.reward_terms())
+        same_words = data.data.corpus.vocabulary == self.checkpoint.vocabulary
+        return self.settings.validates_rewards and has_code and same_words
 
     def _load_reward_network(self, reward: str, network: str) -> Any:
         path = Path(self.checkpoint.config["inputs"][f"rewards.{reward}"])
         return Checkpoint.load(path).require(network, path)
 
+    def _restore_starting_policy(self, frozen: Policy) -> None:
+        """A loaded module has trained weights, and KL and the frozen baseline compare with the stage's start."""
+        start = read_checkpoint(Path(self.checkpoint.config["inputs"]["start_from"]))
+        frozen.load_state_dict(start["networks"]["decoder"]["weights"])
+
     def setup(self, stage: str) -> None:
-        if stage == "fit" and not self.rewards.terms:
-            data = getattr(self.trainer, "datamodule", None)
-            if not isinstance(data, CaptionDataModule):
-                raise UserError("RL needs its data for the rewards. Call trainer.fit(module, datamodule).")
-            self.use_data(data)
+        data = getattr(self.trainer, "datamodule", None)
+        if not self.rewards.terms:  # it was loaded from a checkpoint
+            if stage == "fit":
+                if not isinstance(data, CaptionDataModule):
+                    raise UserError("RL needs its data for the rewards. Call trainer.fit(module, datamodule).")
+                self.use_data(data)
+            elif isinstance(data, CaptionDataModule) and self._can_score_rewards(data):
+                self.use_data(data)
         self.rewards.to(self.trainer.strategy.root_device)
         if self.frozen_captions.policy:
             self.frozen_captions.policy.to(self.trainer.strategy.root_device)

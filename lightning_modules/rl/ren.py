@@ -54,7 +54,7 @@ class RenCredit(CreditPart):
             ]
             loss = torch.stack(losses).mean()
             batch = pending[0][0].batch
-            gradients = torch.autograd.grad(loss * len(batch) / len(batch.all_references), parameters)
+            gradients = torch.autograd.grad(loss * len(batch) / batch.global_size, parameters)
         self.ren.requires_grad_(False)
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.sub_(sum_over_ranks(gradient), alpha=self.settings.lr)

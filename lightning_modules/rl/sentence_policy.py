@@ -24,7 +24,7 @@ class SentencePolicyCredit(CreditPart):
 
     def __init__(self, network: EmbeddingNetwork, settings: SentencePolicySettings, reward_name: str | None) -> None:
         self.network, self.settings, self.reward_name = network, settings, reward_name
-        self.own_rewards = (reward_name,) if reward_name else ()
+        self.rewards_with_own_baseline = (reward_name,) if reward_name else ()
 
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
         advantage, name = advantages[..., 0], self.reward_name  # (B, S): that of the other rewards
@@ -33,12 +33,13 @@ class SentencePolicyCredit(CreditPart):
         tokens = rollout.tokenizer.reader_ids(rollout.policy_tokens)
         confidence = self.network.prefix_similarity(rollout.features, tokens)  # c_0 to c_T, (B, S, T + 1)
         prefixes = F.pad(rollout.mask, (1, 0), value=True)
-        errors = sentence_errors(advantage, vision_language, confidence, weight)
+        deltas = sentence_errors(advantage, vision_language, confidence, weight)
 
-        losses = {"sentence-policy": sentence_policy_loss(errors, confidence, prefixes, weight)}
+        losses = {"sentence-policy": sentence_policy_loss(deltas, confidence, prefixes, weight)}
         if self.settings.guidance:
             losses["guidance"] = self.settings.guidance * guidance_loss(vision_language, confidence, prefixes)
-        per_token = (errors[..., 1:] if self.settings.printed else errors[..., :-1]).detach()
+        # Token t gets δ_{t−1}, which does not depend on it.
+        per_token = (deltas[..., 1:] if self.settings.printed else deltas[..., :-1]).detach()
         return Credit(per_token, losses, {"rl/advantage": mean_over_tokens(per_token, rollout.mask)})
 
     def parameter_groups(self) -> Iterator[dict[str, Any]]:
@@ -54,11 +55,11 @@ def sentence_errors(advantage: Tensor, vision_language: Tensor, confidence: Tens
     return advantage[..., None] + weight * (vision_language[..., None] - confidence)
 
 
-def sentence_policy_loss(errors: Tensor, confidence: Tensor, mask: Tensor, weight: float) -> Tensor:
+def sentence_policy_loss(deltas: Tensor, confidence: Tensor, mask: Tensor, weight: float) -> Tensor:
     """mean_t δ_t² / 2λ, whose gradient is Eq. 8's. At λ = 0, δ does not hold c, which then learns r_ll − b′."""
     if weight == 0:
-        return mean_over_tokens((errors - confidence).square(), mask) / 2
-    return mean_over_tokens(errors.square(), mask) / (2 * weight)
+        return mean_over_tokens((deltas - confidence).square(), mask) / 2
+    return mean_over_tokens(deltas.square(), mask) / (2 * weight)
 
 
 def guidance_loss(vision_language: Tensor, confidence: Tensor, mask: Tensor) -> Tensor:

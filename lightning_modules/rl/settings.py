@@ -50,8 +50,19 @@ class RenSettings(AuxiliarySettings):
 
 
 @dataclass
+class SamplingSettings:
+    """The distribution that RL draws from. The gradient, the entropy and the KL divergence are taken under it too."""
+
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_range(self, "temperature", low=0.01, high=100)
+
+
+@dataclass
 class RlSettings(CaptioningSettings):
     samples: int = 5  # per image
+    sampling: SamplingSettings = field(default_factory=SamplingSettings)
     sample_dropout: bool = True  # the decoder's dropout stays on while it samples
     rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
     baseline: str = "greedy"  # these three are a built-in name, or file.py:function

@@ -32,7 +32,9 @@ class Credit:
 
 
 class CreditPart:
-    own_rewards: tuple[str, ...] = ()  # the terms for which this part is the baseline, in place of the stage's
+    rewards_with_own_baseline: tuple[
+        str, ...
+    ] = ()  # the terms for which this part is the baseline, in place of the stage's
 
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
         """`advantages` (B, S, T) are those of the parts before this one."""
@@ -52,7 +54,7 @@ class CreditChain:
 
     def __init__(self, parts: Sequence[CreditPart]) -> None:
         self.parts = parts
-        self.own_rewards = [name for part in parts for name in part.own_rewards]
+        self.rewards_with_own_baseline = [name for part in parts for name in part.rewards_with_own_baseline]
 
     def __call__(self, rollout: Rollout, rewards: Rewards, caption_advantages: Tensor) -> Credit:
         credit = Credit(caption_advantages[..., None].expand_as(rollout.policy_tokens))

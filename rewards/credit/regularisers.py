@@ -21,6 +21,7 @@ class Regularisers(CreditPart):
     entropy: float
     kl: float
     frozen: Policy | None  # π₀, which only the KL penalty needs
+    temperature: float  # at which both policies are taken
 
     @torch.no_grad()
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
@@ -28,6 +29,7 @@ class Regularisers(CreditPart):
         token_rewards, curves = -self.entropy * rollout.log_probs, {}
         if self.kl:
             assert self.frozen is not None
-            log_ratios = rollout.log_probs - self.frozen.score(rollout.features, rollout.policy_tokens)
+            at_start = self.frozen.score(rollout.features, rollout.policy_tokens, self.temperature)
+            log_ratios = rollout.log_probs - at_start
             token_rewards, curves = token_rewards - self.kl * log_ratios, {"rl/kl": log_ratios.sum(-1).mean()}
         return Credit(advantages + returns_to_go(token_rewards), curves=curves)

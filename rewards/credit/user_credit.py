@@ -1,9 +1,10 @@
 """A user's function or class as a credit part."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from captionrl.errors import UserError
 from captionrl.runtime.plugins.parts import blamed, make_part, part_name
@@ -27,8 +28,7 @@ class UserCredit(CreditPart):
         changed = credit.advantages
         if not isinstance(changed, Tensor) or changed.shape != advantages.shape or not changed.isfinite().all():
             raise UserError(f"The credit '{self.name}' must return a finite tensor of shape {tuple(advantages.shape)}.")
-        return Credit(changed.detach(), credit.losses, {name: value.detach() for name, value in credit.curves.items()})
-
-    def parameter_groups(self) -> Iterator[dict[str, Any]]:
-        if isinstance(self.function, nn.Module) and (parameters := list(self.function.parameters())):
-            yield {"params": parameters}
+        if wrong := [name for name, loss in credit.losses.items() if not isinstance(loss, Tensor) or loss.ndim]:
+            raise UserError(f"The loss '{wrong[0]}' of the credit '{self.name}' must be a tensor of one number.")
+        curves = {name: torch.as_tensor(value).detach().to(changed).mean() for name, value in credit.curves.items()}
+        return Credit(changed.detach(), credit.losses, curves)

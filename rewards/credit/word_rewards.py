@@ -9,13 +9,13 @@ from rewards.rollout import Rollout
 
 
 class WordRewardCredit(CreditPart):
-    """Takes what the earlier words earned out of a token's advantage. That lowers its variance and adds no bias."""
+    """Adds the rewards of a token's own word and of the later words, against those in the image's other samples."""
 
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
         if rewards.per_word is None:
             return Credit(advantages)
         earned_before = F.pad(rewards.per_word.cumsum(-1), (1, 0)).gather(-1, rollout.words_before)
-        return Credit(advantages - minus_other_samples(earned_before))
+        return Credit(advantages + minus_other_samples(rewards.per_word.sum(-1, keepdim=True) - earned_before))
 
 
 def returns_to_go(token_rewards: Tensor) -> Tensor:

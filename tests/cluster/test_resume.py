@@ -76,6 +76,14 @@ def test_ctrl_c_says_how_to_go_on(train, tmp_path, ranks):
     assert saved(tmp_path / "runs")["global_step"] == 6
 
 
+def test_a_pretrained_model_resumes_exactly_on_two_ranks(train):
+    keys = ["rl-vlm", "trainer.max_steps=3", "trainer.limit_val_batches=0", "kl=0.1", "max_length=6"]
+    keys += ["gradient_checkpointing=true", "entropy=0.1"]
+    unbroken = train(*keys, runs="unbroken", ranks=2).wait()
+    train(*keys, ranks=2, prepare=[Trip(RL_STEP, 1, SIGTERM)]).wait(143)
+    assert_same_stage(train(*keys, ranks=2).wait().folders["rl-vlm"], unbroken.folders["rl-vlm"])
+
+
 def test_sigterm_in_the_last_validation_finishes_the_stage_and_starts_no_other(train, tmp_path):
     train("rl-scst", ranks=2, prepare=[Trip(VALIDATION, 2, SIGTERM, rank=1)]).wait(143)
     assert [path.name for path in tmp_path.glob("runs/*/re*")] == ["result.json"]

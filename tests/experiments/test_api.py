@@ -16,9 +16,11 @@ from captionrl.errors import UserError
 from captionrl.networks.decoders.lstm import FedLstm
 from captionrl.runtime import allocator
 from experiments import ablate, build, evaluate, train
+from experiments.config.plan import plan
 from experiments.training.folders import StageFolder
 from lightning_modules.xe import XeModule
 from rewards.credit.base import Credit
+from tests.test_docs import blocks
 
 
 def cell(source):
@@ -76,6 +78,46 @@ def test_a_credit_part_learns_by_its_own_loss(tiny):
 
     keys = {"credit": Critic, "credit.start": 1.0, "trainer.log_every_n_steps": 1}
     assert curve(train("rl-scst", tiny | keys), "critic")[:3] == pytest.approx([1, 0.999, 0.998], abs=1e-5)
+
+
+def test_an_objective_trains_its_weights_on_a_copy_of_the_users_object(tiny):
+    class Shrinking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.value = nn.Parameter(torch.tensor(1.0))
+
+        def forward(self, experience):
+            return self.value + 0 * experience.log_probs.sum()
+
+    keys = tiny | {"objective": Shrinking(), "trainer.log_every_n_steps": 1}
+    assert curve(train("rl-scst", keys), "loss/policy")[:2] == pytest.approx([1, 0.999], abs=1e-5)
+    assert train("rl-scst", keys).reused
+
+
+def test_another_part_does_not_get_the_settings_of_the_one_it_replaces(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(a, b, c, decay=1): ...\ndef g(a, b, c, power=1): ...")
+    (recipe := tmp_path / "mine.yaml").write_text("extends: rl-scst\ncredit: {decay: 0.5, use: 'mine.py:f'}")
+    for keys, options in (
+        ({}, {"decay": 0.5}),
+        ({"credit": "even"}, {}),
+        ({"credit.power": 2, "credit": f"{tmp_path}/mine.py:g"}, {"power": 2}),
+    ):
+        assert plan(str(recipe), tiny | keys)[-1].config.credit_options == options
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (("256, 0, 0", "256, 0, 0\n    padding = 0"), "must not be one of its tokens"),
+        (('("pooled",)', '"pooled"'), "must be a list out of"),
+        (("return Step(self.head(hidden), (hidden,))", "return self.head(hidden), (hidden,)"), "must return Step"),
+        (("nn.Linear(hidden, 256)", "nn.Linear(hidden, 99)"), "its tokenizer has 256 tokens"),
+    ],
+)
+def test_a_mistake_in_a_policy_is_named(tiny, edit, message):
+    (source,) = (block for block in blocks("docs/extending.md", "python") if "ByteGru" in block)
+    with pytest.raises(UserError, match=message):
+        train("pretrain-xe", tiny | {"decoder": cell(source.replace(*edit))["ByteGru"]})
 
 
 def test_a_metric_picks_the_model(tiny):

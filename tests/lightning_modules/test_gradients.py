@@ -18,12 +18,13 @@ from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
 from captionrl.text.vocabulary import Vocabulary
 from lightning_modules.rl.module import RlModule
-from lightning_modules.rl.settings import RenSettings, RlSettings, SentencePolicySettings
+from lightning_modules.rl.settings import RenSettings, RlSettings, SamplingSettings, SentencePolicySettings
 from lightning_modules.xe import XeModule, XeSettings
 from rewards.learned import VisionLanguageReward
 from rewards.mix import RewardMix, Term
 from rewards.registry import RewardSettings
 from tests import parts
+from tests.captionrl.networks.test_decoders import plain_log_probs
 from tests.parts import A, B
 
 VOCABULARY = Vocabulary(["a", "b"])
@@ -154,6 +155,31 @@ def test_a_word_answers_only_for_its_own_reward_and_later_ones(monkeypatch):
     assert_close(toy.step([A, B])["loss"], -(torch.tensor([0.4 - 2, -2]) * log_probs).sum())
 
 
+@pytest.mark.parametrize("baseline", ["greedy", "group-normalised"])
+def test_the_first_words_reward_goes_to_no_later_word_under_any_baseline(monkeypatch, baseline):
+    def first_word(rollout):
+        return [[float(words[0] == "a"), 0.0] for words in rollout.words]
+
+    toy = Toy(monkeypatch, reward=first_word, baseline=baseline, samples=2)
+    log_probs = toy.decoder.score(toy.batch.features, parts.grouped([[[A, B], [B, A]]]))[0]
+    assert_close(toy.step([A, B], [B, A])["loss"], (log_probs[1, 0] - log_probs[0, 0]) / 2)
+
+
+def test_the_gradient_and_the_kl_penalty_are_those_of_the_sampling_temperature(monkeypatch):
+    toy = Toy(monkeypatch, baseline="greedy", sampling=SamplingSettings(0.6), kl=0.5, sample_dropout=False)
+
+    def chances():
+        cooled = [plain_log_probs(toy.decoder, image, caption, temperature=0.6).sum() for caption in CAPTIONS]
+        return torch.stack(cooled).exp()
+
+    image = {level: values.vectors[0] for level, values in toy.batch.features.items()}
+    start = chances().detach()
+    toy.decoder.head.weight.data.add_(torch.randn(6, 8))  # stands in for training
+    now = toy.probabilities = chances()
+    objective = (now * toy.reward(CAPTIONS)).sum() - 0.5 * (now * (now / start).log()).sum()
+    assert_close(toy.expected_gradient(), toy.gradient(-objective), atol=1e-5, rtol=1e-4)
+
+
 def test_kl_refuses_dropout():
     with pytest.raises(UserError, match="sample_dropout=false"):
         RlSettings(kl=0.1, sample_dropout=True)
@@ -201,7 +227,7 @@ def test_rens_step_is_the_formula(monkeypatch):
     gain, before = WORTH["b b"] - b, ren.output.bias.clone()
     assert gain != 0
     expected = before + 0.01 * 15 * gain * ((z - ren(tokens)) / 0.25).sum()
-    credit.after_update(toy.module.rivals)
+    credit.after_update(toy.module.baseline_rewards)
     assert_close(ren.output.bias, expected)
 
 

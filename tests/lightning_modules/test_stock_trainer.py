@@ -77,6 +77,15 @@ def test_lightnings_own_checkpoints_resume_exactly(tiny, tmp_path, saving, worke
     assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 
+def test_a_loaded_module_compares_with_the_stages_start_and_scores_its_rewards(tiny, tmp_path):
+    module, data = build("rl-scst", tiny | {"baseline": "frozen", "rewards.bleu.weight": 1})
+    (fitted := trainer(tmp_path, max_steps=2)).fit(module, data)
+    fitted.save_checkpoint(path := tmp_path / "trained.ckpt")
+    loaded = RlModule.load_from_checkpoint(path)
+    assert "test/reward/bleu" in fitted.test(loaded, data, verbose=False)[0]
+    assert_close(*(each.frozen_captions.policy.state_dict() for each in (loaded, module)), rtol=0, atol=0)
+
+
 def test_a_datamodule_prepares_itself(tiny, tmp_path):
     module, built = build("pretrain-xe", tiny)
     settings = DataSettings(grid_size=4, min_count=1, scene_count=64, cache_dir=str(tmp_path / "cache"))

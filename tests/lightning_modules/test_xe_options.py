@@ -43,7 +43,7 @@ def test_the_kept_model_is_the_moving_average_and_training_is_unchanged(tiny, tm
 
 def test_scheduled_sampling_rises_from_zero(tiny, monkeypatch):
     shares, score = [], Decoder.score
-    monkeypatch.setattr(Decoder, "score", lambda *a, **k: shares.append(k["own_words"]) or score(*a, **k))
+    monkeypatch.setattr(Decoder, "score", lambda *a, **k: shares.append(k["scheduled_sampling"]) or score(*a, **k))
     train("pretrain-xe", tiny | {"scheduled_sampling": 0.4, "trainer.max_steps": 4})
     assert shares == pytest.approx([0, 0.1, 0.2, 0.3])
 

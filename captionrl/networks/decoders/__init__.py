@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 from captionrl.errors import UserError
+from captionrl.features import LEVELS
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.att2 import Att2all, Att2in
 from captionrl.networks.decoders.base import Decoder, DecoderSettings
@@ -11,6 +12,7 @@ from captionrl.networks.decoders.show_attend import HardAttention, SoftAttention
 from captionrl.networks.decoders.topdown import Haf, TopDown
 from captionrl.networks.decoders.transformer import Transformer
 from captionrl.policies import Policy, Step, Tokenizer
+from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.plugins.parts import blamed, find_part, given_values, is_users, part_name
 
 __all__ = ["DECODERS", "Decoder", "DecoderSettings", "Step", "find_decoder", "make_decoder"]
@@ -29,11 +31,13 @@ DECODERS: dict[str, type[Decoder]] = {
 
 
 def find_decoder(use: str) -> type[Policy]:
-    found = find_part("decoder", use, DECODERS)
+    found = PretrainedPolicy if use == PRETRAINED else find_part("decoder", use, DECODERS)
     if not (isinstance(found, type) and issubclass(found, Policy)):
         raise UserError(
             f"{part_name(use)} is not a subclass of captionrl.policies.Policy or captionrl.networks.decoders.Decoder."
         )
+    if is_users(use) and not set(found.levels) <= set(LEVELS):
+        raise UserError(f"The levels of {part_name(use)} must be a list out of {LEVELS}, not {found.levels!r}.")
     return found
 
 
@@ -42,4 +46,6 @@ def make_decoder(use: str, settings: DecoderSettings, shapes: Shapes) -> Policy:
         policy = find_decoder(use)(settings, shapes, **given_values(settings.options))
     if not isinstance(getattr(policy, "tokenizer", None), Tokenizer):
         raise UserError(f"{part_name(use)} needs a `tokenizer`, of a subclass of captionrl.policies.Tokenizer.")
+    if not isinstance(policy, Decoder) and policy.tokenizer.padding >= 0:  # it would be left out of the gradient
+        raise UserError(f"The padding of {part_name(use)}'s tokenizer must not be one of its tokens. Leave it at -1.")
     return policy

@@ -68,7 +68,7 @@ class Decoder(Policy, ABC):
             embedded = embedded * (self.settings.width**0.5 / 2)
         return self.dropout(embedded)
 
-    def sample(self, features: Features, per_image: int, max_length: int) -> Samples:
+    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
         rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
         softmaxes = self.head.buffer(len(rows) * max_length)  # kept for the backward pass
         outputs: list[Tensor] = []
@@ -76,32 +76,40 @@ class Decoder(Policy, ABC):
         def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> tuple[Tensor, State]:
             step, filled = self.step(memory, rows, words, state), sum(map(len, outputs))
             outputs.append(step.output)
-            return draw(self.head.probabilities(step.output, softmaxes[filled : filled + len(rows)])), step.state
+            buffer = softmaxes[filled : filled + len(rows)]
+            return draw(self.head.probabilities(step.output, buffer, temperature=temperature)), step.state
 
         with shared_weight_gradients(self):
             memory = self.encode(features)
             tokens = unroll(next_words, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
         words = tokens.T[tokens.T != PAD]  # in the order in which the steps drew them
-        log_probs = self.head.log_prob(torch.cat(outputs), words, softmaxes[: len(words), : self.head.out_features])
+        probabilities = softmaxes[: len(words), : self.head.out_features]
+        log_probs = self.head.log_prob(torch.cat(outputs), words, probabilities, temperature)
         return padded_samples(tokens, PAD, log_probs, per_image)
 
     def score_references(
-        self, features: Features, captions: Tensor, smoothing: float = 0.0, own_words: float = 0.0
+        self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
     ) -> Tensor:
-        return self.score(features, captions, ban=False, smoothing=smoothing, own_words=own_words)
+        return self.score(features, captions, ban=False, smoothing=smoothing, scheduled_sampling=scheduled_sampling)
 
     def score(
-        self, features: Features, captions: Tensor, ban: bool = True, smoothing: float = 0.0, own_words: float = 0.0
+        self,
+        features: Features,
+        captions: Tensor,
+        temperature: float = 1.0,
+        ban: bool = True,
+        smoothing: float = 0.0,
+        scheduled_sampling: float = 0.0,
     ) -> Tensor:
         """`ban` rules out the tokens that are never generated. References hold UNK, so XE training switches it off."""
         packed = Packed(captions.flatten(0, 1))
-        if own_words:
-            outputs = self._stepped_outputs(features, captions, packed, own_words)
+        if scheduled_sampling:
+            outputs = self._stepped_outputs(features, captions, packed, scheduled_sampling)
         else:
             outputs = self.outputs(features, captions, packed)
         words = packed.pack(captions)
-        probabilities = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban)
-        log_probs = self.head.log_prob(outputs, words, probabilities)
+        probabilities = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban, temperature)
+        log_probs = self.head.log_prob(outputs, words, probabilities, temperature)
         if smoothing:
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
         return packed.unpack(log_probs).view(captions.shape)
@@ -110,9 +118,13 @@ class Decoder(Policy, ABC):
         """Every step's output, packed. A decoder that has a faster way than stepping overrides this."""
         return self._stepped_outputs(features, captions, packed)
 
-    def _stepped_outputs(self, features: Features, captions: Tensor, packed: Packed, own_words: float = 0.0) -> Tensor:
+    def _stepped_outputs(
+        self, features: Features, captions: Tensor, packed: Packed, scheduled_sampling: float = 0.0
+    ) -> Tensor:
         with shared_weight_gradients(self):
-            return torch.cat([step.output for step in self.follow(features, captions, packed, own_words)])
+            return torch.cat(
+                [step.output for step in self.teacher_force(features, captions, packed, scheduled_sampling)]
+            )
 
 
 def last_words(captions: Tensor) -> Tensor:

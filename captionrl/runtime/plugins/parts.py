@@ -1,5 +1,6 @@
 """Parts named in a recipe: a built-in name, `path/to/file.py:name`, or an object that was given from Python."""
 
+import copy
 import hashlib
 import inspect
 import re
@@ -15,7 +16,7 @@ from torch import nn
 from captionrl.errors import UserError, unknown
 from captionrl.networks.base import Network
 from captionrl.runtime.files import value_digest
-from captionrl.runtime.plugins.file_reads import watched
+from captionrl.runtime.plugins.file_reads import is_library, watched
 from captionrl.runtime.plugins.importing import Plugin, read_sources
 from captionrl.runtime.plugins.object_digest import object_digest
 
@@ -112,6 +113,8 @@ def make_part(kind: str, use: str, built_in: Mapping[str, Any], options: Mapping
     if isinstance(part, type):
         with blamed(f"Making the {kind} {part_name(use)}"):
             return part(**values)
+    if isinstance(part, nn.Module) and kind != "reward":
+        part = copy.deepcopy(part)  # it may train, and the user's object must still be the one that the key describes
     if not values:
         return part
     return _WithOptions(part, values)
@@ -158,10 +161,10 @@ def blamed(part: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise UserError(
-            f"{part} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
-        ) from error
+        frames = traceback.extract_tb(error.__traceback__)
+        users_frames = [frame for frame in frames if not is_library(frame.filename)]
+        place = f" ({users_frames[-1].filename}, line {users_frames[-1].lineno})" if users_frames else ""
+        raise UserError(f"{part} raised {type(error).__name__}: {error}{place}") from error
 
 
 def source_digest(use: str) -> str:

@@ -17,13 +17,13 @@ pytestmark = pytest.mark.parametrize("name", DECODERS)
 CAPTIONS = [[[A, B, EOS], [C, EOS]], [[EOS]], [[D, A, A, B, C], [B, EOS], [A, C, D, EOS]]]
 
 
-def plain_log_probs(decoder, image, caption, smoothing=0.0, ban=True):
+def plain_log_probs(decoder, image, caption, smoothing=0.0, ban=True, temperature=1.0):
     """One caption, word by word, with nothing but autograd and log_softmax."""
     memory, rows = decoder.encode(parts.stacked([image])), ActiveCaptions.every(1, 1, torch.device("cpu"))
     state, result = decoder.start(memory, rows), []
     for last, word in zip([BOS, *caption], caption, strict=False):
         output, state, _ = decoder.step(memory, rows, torch.tensor([last]), state)
-        logits = decoder.head(output)[0]
+        logits = decoder.head(output)[0] / temperature
         if ban:
             logits = logits.index_fill(0, torch.tensor([PAD, BOS, UNK]), -torch.inf)
         result.append(-torch.nn.functional.cross_entropy(logits, torch.tensor(word), label_smoothing=smoothing))
@@ -51,7 +51,7 @@ def test_scheduled_sampling_reads_the_models_own_words(name):
     decoder, features = parts.decoder(name), parts.stacked(parts.regions((3,)))
     decoder.head.bias.data[D] = 30  # so that every draw is D
     given, read = parts.grouped([[[A, B, C]]]), parts.grouped([[[D, D, C]]])
-    own = decoder.score(features, given, own_words=1)[..., 2]
+    own = decoder.score(features, given, scheduled_sampling=1)[..., 2]
     assert_close(own, decoder.score(features, read)[..., 2])
     assert not torch.allclose(own, decoder.score(features, given)[..., 2], atol=1e-4, rtol=0)
 

@@ -110,7 +110,7 @@ def test_tokens_map_to_the_datas_words():
     assert rollout.words == [["a", "dog", "'s", "x", "ox", "x"], ["a", "dog"]]
     assert rollout.tokens.tolist() == [[4, 5, 6, 7, 8, 7, EOS], [4, 5, *[PAD] * 5]]
     #                                        A  _  d  o  g  '  s  _  x  ,  _  o  x  _  x  .  end
-    assert rollout.words_before[0, 0].tolist() == [0, 0, 1, 1, 1, 1, 2, 2, 3, 3, 4, 4, 4, 4, 5, 5, 6]
+    assert rollout.words_before[0, 0].tolist() == [0, 0, 1, 1, 1, 1, 1, 1, 3, 3, 3, 4, 4, 4, 5, 5, 5]
 
 
 def by_word(rollout):

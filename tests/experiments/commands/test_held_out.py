@@ -181,3 +181,8 @@ def test_a_stage_does_not_go_on_from_a_model_that_trained_on_its_test_images(com
     trained.replace(tested)
     Image.new("RGB", (9, 9)).save(trained)
     assert "trained on 1 image that this data holds out" in command("train", "rl-scst", start_from=run, **keys).err
+
+
+def test_training_says_why_cider_is_0(command, keys, photos):
+    (photos / "captions.csv").write_text("image,caption\n" + "".join(f"{n}.png,a shape\n" for n in range(IMAGES)))
+    assert command("train", "pretrain-xe", **keys).err.count("every image has the same references") == 1

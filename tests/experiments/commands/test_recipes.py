@@ -44,7 +44,7 @@ ROWS = {
 
 
 def test_every_captioning_recipe_has_a_row():
-    assert set(NAMES) - set(ROWS) == {"pretrain-embedding", "pretrain-sn"}
+    assert set(NAMES) - set(ROWS) == {"pretrain-embedding", "pretrain-sn", "vlm-xe", "rl-vlm"}
 
 
 def changed(network, before):
@@ -83,9 +83,9 @@ def test_row(recipe, tiny, built):
     outcome = train(recipe, tiny | keys)[-1]
     module, before, frozen, frozen_before = built[-1]
 
-    assert type(module.decoder) is DECODERS[decoder]
+    assert type(module.policy) is DECODERS[decoder]
     assert {name for name in before if any(changed(module.networks[name], before[name]))} == {"decoder", *learners}
-    assert all(changed(module.decoder, before["decoder"]))
+    assert all(changed(module.policy, before["decoder"]))
     assert len(frozen) == len({VL, "sn"} & set(weights or ()))
     for network, earlier in zip(frozen, frozen_before, strict=True):
         assert not any(changed(network, earlier))

@@ -127,7 +127,7 @@ def clone(copied):
         (decode, CAPTIONERS),
         (ren_loss, {"haf"}),
         (WordRewardCredit, RL),
-        (Policy.follow, CAPTIONERS),
+        (Policy.teacher_force, CAPTIONERS),
         (RevaluationNetwork, {"haf"}),
         (SentenceNetwork, {"haf", "embedding"}),
         (WeightAveraging, {"transformer"}),

@@ -1,0 +1,126 @@
+"""Runs a pretrained model's vision tower once for each image, and gives what its language model will be fed.
+
+On the fast path, that is the embedded prompt with the image's vectors in it, and each place's position. They are
+caught on their way into the language model, so no family's own way of merging them is written again here.
+A family whose language model needs more than that takes the plain path, where the picture itself is stored.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from captionrl.encoders.spec import EncoderSpec
+from captionrl.errors import UserError
+from captionrl.features import INPUTS, LAYOUT, POOLED
+from captionrl.images.loading import load_image
+from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
+from captionrl.pretrained.prompts import Prompter, on_device
+from captionrl.pretrained.tower_attention import speed_up_tower
+from captionrl.runtime.progress import notice
+
+LONGEST_SIDE = 1024  # larger photos are scaled down first, unless image_size says otherwise
+DIGIT = 1024  # the store's half precision is exact up to 2,048, so a whole number is kept as two such digits
+PLAIN_ARGUMENTS = {"inputs_embeds", "attention_mask", "position_ids"}
+
+
+class _Caught(Exception):
+    """Stops the forward pass where the language model begins."""
+
+
+class PretrainedEncoder(nn.Module):
+    def __init__(self, spec: EncoderSpec) -> None:
+        super().__init__()
+        assert spec.prompt is not None and spec.weights_digest is not None
+        self.model = load_model(spec.name, spec.weights_digest, fastest_dtype())
+        speed_up_tower(self.model)
+        self.prompter = Prompter(load_processor(spec.name, spec.weights_digest), self.model.config, spec.prompt)
+        self.spec = spec
+        if spec.fast is None:
+            self.spec = replace(spec, fast=self._takes_fast_path())
+            if not self.spec.fast:
+                notice(
+                    f"{spec.name} takes the plain path: its language model needs more than an embedded prompt. "
+                    "The results are the same, but every step runs its vision tower and prompt again."
+                )
+
+    def encode(self, sources: Sequence[Path | Image.Image]) -> Iterator[dict[str, Tensor] | UserError]:
+        """Each image's (K, D) levels in order, or the error that reading it gave. An image is a large batch already."""
+        for source in sources:
+            try:
+                image = load_image(source)
+            except UserError as error:
+                yield error
+                continue
+            image.thumbnail((self.spec.image_size or LONGEST_SIDE,) * 2, Image.Resampling.BICUBIC, reducing_gap=None)
+            yield self._levels(image)
+
+    @torch.no_grad()
+    def _levels(self, image: Image.Image) -> dict[str, Tensor]:
+        inputs = on_device(self.prompter.inputs(image), self.model)
+        if not self.spec.fast:
+            pixels, size = torch.from_numpy(np.array(image)).flatten(0, 1), torch.tensor([image.size])
+            levels = {INPUTS: pixels, LAYOUT: to_digits(size), POOLED: self._pooled_by_tower(inputs)}
+            return {name: values.to(self.model.device).half() for name, values in levels.items()}
+        arguments = self._language_arguments(inputs)
+        embedded, positions = arguments["inputs_embeds"][0], arguments.get("position_ids")
+        if positions is None:
+            positions = torch.arange(len(embedded), device=embedded.device)
+        of_image = inputs["input_ids"][0] == self.model.config.image_token_id
+        layout = to_digits(positions.reshape(-1, len(embedded)).T)  # Qwen-VL gives each place three positions
+        return {INPUTS: embedded.half(), LAYOUT: layout.half(), POOLED: embedded[of_image].float().mean(0)[None].half()}
+
+    def _pooled_by_tower(self, inputs: dict[str, Tensor]) -> Tensor:
+        outputs: list[Any] = []
+        with self.model.get_encoder("image").register_forward_hook(lambda _, __, output: outputs.append(output)):
+            self.model(**inputs)
+        return outputs[0][0].flatten(0, -2).float().mean(0, keepdim=True)
+
+    def _language_arguments(self, inputs: dict[str, Tensor]) -> dict[str, Any]:
+        caught: dict[str, Any] = {}
+
+        def catch(_: nn.Module, positional: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            caught.update(keywords, positional=positional or None)
+            raise _Caught
+
+        with self.model.get_decoder().register_forward_pre_hook(catch, with_kwargs=True), suppress(_Caught):
+            self.model(**inputs, **({} if self.prompter.is_blip else {"use_cache": False}))
+        return caught
+
+    @torch.no_grad()
+    def _takes_fast_path(self) -> bool:
+        """Whether the language model and its head, given only the embedded prompt, predict as the whole model does."""
+        model, config = self.model, self.model.config.get_text_config(decoder=True)
+        inputs = on_device(self.prompter.inputs(Image.linear_gradient("L").convert("RGB")), model)
+        arguments = self._language_arguments(inputs)
+        given = {name for name, value in arguments.items() if isinstance(value, Tensor | list | tuple | dict)}
+        window = getattr(config, "sliding_window", None)
+        layer_types = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+        if (
+            "inputs_embeds" not in given
+            or not given <= PLAIN_ARGUMENTS
+            or set(layer_types) != {"full_attention"}
+            or config._attn_implementation != "sdpa"
+            or not hasattr(model.config, "image_token_id")
+        ):
+            return False
+        hidden = model.get_decoder()(
+            inputs_embeds=arguments["inputs_embeds"], position_ids=arguments.get("position_ids")
+        )
+        ours, theirs = model.get_output_embeddings()(hidden[0])[0, -1].float(), model(**inputs).logits[0, -1].float()
+        return bool((ours - theirs).norm() <= 0.02 * theirs.norm())
+
+
+def to_digits(numbers: Tensor) -> Tensor:
+    return torch.cat([numbers // DIGIT, numbers % DIGIT], -1)
+
+
+def from_digits(digits: Tensor) -> Tensor:
+    high, low = digits.long().chunk(2, -1)
+    return high * DIGIT + low

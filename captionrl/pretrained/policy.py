@@ -1,0 +1,174 @@
+"""A pretrained vision-language model as a policy. It trains LoRA, or all layers of its language model."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+lazy import peft
+lazy from transformers.modeling_layers import GradientCheckpointingLayer
+
+from captionrl.errors import UserError
+from captionrl.features import INPUTS, LAYOUT, Features
+from captionrl.networks.base import Shapes
+from captionrl.networks.rows import ActiveCaptions
+from captionrl.policies import Policy, Samples, Step
+from captionrl.pretrained.fast_path import FastPath
+from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
+from captionrl.pretrained.plain_path import PlainPath
+from captionrl.pretrained.prompts import Prompter
+from captionrl.pretrained.tokenizer import PretrainedTokenizer
+
+PRETRAINED = "pretrained"  # its name among the decoders
+LOGITS_AT_ONCE = 2**23  # positions × vocabulary
+
+
+class PretrainedPolicy(Policy):
+    """Its state holds only the weights that train. The others come from the named revision of the base model."""
+
+    levels = (INPUTS, LAYOUT)
+
+    def __init__(
+        self,
+        settings: Any,
+        shapes: Shapes,
+        model: str,
+        revision: str,
+        prompt: str,
+        fast: bool,
+        lora_rank: int,
+        lora_alpha: int,
+    ) -> None:
+        """With a `lora_rank` of 0, the layers themselves train."""
+        super().__init__(settings, shapes)
+        self.compute_dtype, self.gradient_checkpointing = fastest_dtype(), False
+        # Weights that train are in full precision: bf16 would round small updates away.
+        base = load_model(model, revision, self.compute_dtype if lora_rank else torch.float32)
+        prompter = Prompter(load_processor(model, revision), base.config, prompt)
+        self.tokenizer = tokenizer = PretrainedTokenizer(prompter, base.config.get_text_config(decoder=True).vocab_size)
+        self.ban = nn.Buffer(torch.zeros(tokenizer.size), persistent=False)
+        self.ban[tokenizer.banned] = -torch.inf
+        _make_trainable(base, lora_rank, lora_alpha)
+        self.path: Any = FastPath(base) if fast else PlainPath(base, prompter)
+        self.register_state_dict_post_hook(_leave_out_base_weights)
+        self.register_load_state_dict_pre_hook(_fill_in_base_weights)
+        self.trained_names = {name for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off, so that scoring sees the distribution that sampling drew from."""
+        super().train(False)
+        self.training = mode
+        return self
+
+    def frozen(self) -> Self:
+        shared = {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
+        return copy.deepcopy(self, shared).requires_grad_(False).eval()
+
+    def encode(self, features: Features) -> Any:
+        with self._autocast():
+            return self.path.encode(features)
+
+    def start(self, memory: Any, rows: ActiveCaptions) -> Any:
+        return self.path.start(memory, rows)
+
+    def reorder(self, state: Any, index: Tensor) -> Any:
+        return self.path.reorder(state, index)
+
+    def step(self, memory: Any, rows: ActiveCaptions, tokens: Tensor, state: Any) -> Step:
+        with self._autocast():
+            return Step(*self.path.step(memory, rows, tokens, state))
+
+    def logits(self, output: Tensor, ban: bool = True) -> Tensor:
+        with self._autocast():
+            logits = self.path.head(output).float()
+        return logits + self.ban if ban else logits
+
+    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
+        """Draws without a gradient, and then scores all tokens in one parallel pass."""
+        with torch.no_grad(), self._autocast():  # one context for all steps, so that LoRA's weights are cast once
+            tokens = super().sample(features, per_image, max_length, temperature).tokens
+        return Samples(tokens, self.score(features, tokens, temperature))
+
+    def score(self, features: Features, captions: Tensor, temperature: float = 1.0) -> Tensor:
+        return self._score(features, captions, ban=True, temperature=temperature, smoothing=0.0)
+
+    def score_references(
+        self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
+    ) -> Tensor:
+        """Without the ban, since a reference may hold the unknown token."""
+        if scheduled_sampling:
+            raise UserError("scheduled_sampling does not work with a pretrained model. Set it to 0.")
+        return self._score(features, captions, ban=False, temperature=1.0, smoothing=smoothing)
+
+    def _score(self, features: Features, captions: Tensor, ban: bool, temperature: float, smoothing: float) -> Tensor:
+        def log_probs(outputs: Tensor, targets: Tensor) -> Tensor:
+            of_all = (self.logits(outputs, ban) / temperature).log_softmax(1)
+            chosen = of_all.gather(1, targets[:, None])[:, 0]
+            return chosen.lerp(of_all.mean(1), smoothing) if smoothing else chosen
+
+        real, at_once = captions != self.tokenizer.padding, max(1, LOGITS_AT_ONCE // self.tokenizer.size)
+        torch.clear_autocast_cache()  # casts that were made without a gradient must not be reused with one
+        with self._autocast(), self._recomputing_layers():
+            outputs = self.path.outputs(features, captions, real)
+        # The backward pass makes each part's logits again, so those of all positions never exist at once.
+        parts = zip(outputs.split(at_once), captions[real].split(at_once), strict=True)
+        scores = torch.cat([checkpoint(log_probs, *part, use_reentrant=False) for part in parts])
+        return scores.new_zeros(captions.shape).masked_scatter(real, scores)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.ban.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
+
+    @contextmanager
+    def _recomputing_layers(self) -> Iterator[None]:
+        """The library checkpoints only layers in training mode. So each layer gets that mode, but not its dropout."""
+        wanted = self.gradient_checkpointing and torch.is_grad_enabled()
+        layers: list[Any] = [
+            layer for layer in self.modules() if wanted and isinstance(layer, GradientCheckpointingLayer)
+        ]
+        for layer in layers:
+            layer.gradient_checkpointing = layer.training = True
+            layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.gradient_checkpointing = layer.training = False
+
+
+def _make_trainable(model: Any, lora_rank: int, lora_alpha: int) -> None:
+    """The language model's layers. Its embeddings and head stay, since stored prompts are embedded already."""
+    language_model = model.get_decoder()
+    layers = [layer for layer in language_model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"Found no transformer layers to train in {type(model).__name__}'s language model.")
+    if not lora_rank:
+        for layer in layers:
+            layer.requires_grad_(True)
+        return
+    in_layers = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear)}
+    names = [name for name, module in language_model.named_modules() if module in in_layers]
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=lora_rank, lora_alpha=lora_alpha, target_modules=names), language_model
+    )
+    for module in language_model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.lora_A.float()
+            module.lora_B.float()
+            module.cast_input_dtype_enabled = False  # autocast would cast it straight back
+
+
+def _leave_out_base_weights(policy: PretrainedPolicy, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in [name for name in state if name.startswith(prefix)]:
+        if name.removeprefix(prefix) not in policy.trained_names:
+            del state[name]
+
+
+def _fill_in_base_weights(policy: PretrainedPolicy, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """With the weights that it has, so that a strict load still finds any missing weight that trains."""
+    for name, weight in policy.path.state_dict(prefix="path.").items():
+        if name not in policy.trained_names:
+            state.setdefault(prefix + name, weight)

@@ -1,0 +1,148 @@
+"""The policy against the library's own forward pass and `generate`, on each caption alone."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.testing import assert_close
+
+from captionrl.decoding import DecodeSettings, decode
+from captionrl.encoders import make_encoder
+from captionrl.features import Level
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders import DecoderSettings
+from captionrl.pretrained import encoder as encoding
+from captionrl.pretrained import policy as pretrained
+from captionrl.pretrained.loading import load_model
+from captionrl.pretrained.policy import PretrainedPolicy
+from captionrl.pretrained.tower_attention import attention_by_head
+from datamodules.prepared import DataSettings
+from tests.captionrl.pretrained.families import FAMILIES, save
+
+IMAGES = [
+    Image.fromarray(np.random.default_rng(side).integers(256, size=(side, 48, 3), dtype=np.uint8))
+    for side in (32, 80, 16)
+]
+
+
+class Case:
+    def __init__(self, folder):
+        encoder = make_encoder(DataSettings(model=str(folder), prompt="a").encoder_spec())
+        self.spec, self.prompter, levels = encoder.spec, encoder.prompter, list(encoder.encode(IMAGES))
+        self.features = {name: Level.stack([image[name] for image in levels]) for name in levels[0]}
+
+    def policy(self, rank=2):
+        spec = self.spec
+        base = spec.name, spec.weights_digest, spec.prompt, spec.fast
+        policy = PretrainedPolicy(DecoderSettings(), Shapes(4, {}), *base, rank, 2 * rank).train()
+        for name, weight in policy.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.1)
+        return policy
+
+    def library(self, policy, rank=2):
+        """The whole model, with the policy's adapter or layers."""
+        model = load_model(self.spec.name, self.spec.weights_digest, torch.float32)
+        pretrained._make_trainable(model, rank, 2 * rank)
+        for theirs, ours in zip(trained(model), trained(policy), strict=True):
+            theirs.data.copy_(ours.data)
+        return model.eval()
+
+
+def trained(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def full_precision():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (encoding, pretrained):
+            patch.setattr(module, "fastest_dtype", lambda: torch.float32)
+        yield
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def case(request, tmp_path_factory, full_precision):
+    case = Case(save(request.param, tmp_path_factory.mktemp(request.param)))
+    assert case.spec.fast == FAMILIES[request.param][1]
+    return case
+
+
+@pytest.mark.parametrize(("rank", "checkpointing"), [(2, False), (0, True)])
+def test_samples_have_the_librarys_log_probabilities_and_gradients(case, rank, checkpointing, monkeypatch):
+    monkeypatch.setattr(pretrained, "LOGITS_AT_ONCE", 2000)
+    policy = case.policy(rank)
+    policy.gradient_checkpointing = checkpointing
+    policy.ban[policy.tokenizer.end_token] = 0.0 if case.prompter.is_blip else 3.0  # so that some captions end early
+    samples, model = policy.sample(case.features, 3, 6, temperature=0.8), case.library(policy, rank)
+    assert len((samples.tokens >= 0).sum(-1).unique()) > 1
+    assert not set(samples.tokens.flatten().tolist()) & set(policy.tokenizer.banned)
+    expected = torch.zeros(samples.log_probs.shape)
+    for i, image in enumerate(IMAGES):
+        for j, caption in enumerate(samples.tokens[i]):
+            caption, inputs = caption[caption >= 0], case.prompter.inputs(image)
+            inputs["input_ids"] = torch.cat([inputs["input_ids"], caption[None]], 1)
+            for name, value in (("attention_mask", 1), ("mm_token_type_ids", 0)):
+                if name in inputs:
+                    inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(caption)), value=value)
+            logits = model(**inputs).logits[0, -len(caption) - 1 : -1]
+            expected[i, j, : len(caption)] = ((logits + policy.ban) / 0.8).log_softmax(1)[range(len(caption)), caption]
+    assert_close(samples.log_probs, expected, atol=5e-3, rtol=5e-3)  # the store keeps half precision
+    weights = torch.randn(expected.shape)
+    ours, theirs = (
+        torch.cat([part.flatten() for part in torch.autograd.grad((weights * values).sum(), trained(owner))])
+        for values, owner in ((samples.log_probs, policy), (expected, model))
+    )
+    assert (ours - theirs).norm() < 5e-3 * theirs.norm()
+
+
+def test_greedy_captions_are_those_of_generate(case):
+    policy = case.policy()
+    model, tokenizer = case.library(policy), policy.tokenizer
+    ours = decode(policy, case.features, DecodeSettings(max_length=7))
+    for image, caption in zip(IMAGES, ours.tolist(), strict=True):
+        inputs, options = case.prompter.inputs(image), {"eos_token_id": tokenizer.end_token, "pad_token_id": 0}
+        prompt_length = inputs["input_ids"].shape[1]
+        if case.prompter.is_blip:
+            inputs, options = case.prompter.processor(image, "a", return_tensors="pt"), {}
+        generated = model.generate(**inputs, **options, max_new_tokens=7, suppress_tokens=tokenizer.banned)
+        assert tokenizer.content(caption) == tokenizer.content(generated[0, prompt_length:].tolist())
+
+
+def test_beams_in_a_batch_are_those_of_single_images(case):
+    policy, settings = case.policy(), DecodeSettings(3, max_length=4)
+    together = list(map(policy.tokenizer.content, decode(policy, case.features, settings).tolist()))
+    for image, caption in enumerate(together):
+        alone = {
+            name: Level((vectors[image] if mask is None else vectors[image, mask[image]])[None])
+            for name, (vectors, mask) in case.features.items()
+        }
+        assert policy.tokenizer.content(decode(policy, alone, settings)[0].tolist()) == caption
+
+
+def test_the_state_is_the_adapter_and_a_frozen_copy_shares_the_base(case):
+    policy = case.policy()
+    assert policy.state_dict() and all("lora_" in name for name in policy.state_dict())
+    frozen, captions = policy.frozen(), torch.tensor([[[7, 8]]]).expand(3, 1, 2)
+    before = policy.score(case.features, captions)
+    policy.load_state_dict({name: weight * 2 for name, weight in policy.state_dict().items()})
+    assert_close(frozen.score(case.features, captions), before)
+    assert not torch.allclose(policy.score(case.features, captions), before)
+    assert len({*policy.parameters()} - {*frozen.parameters()}) == len(trained(policy))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        policy.load_state_dict({})
+
+
+def test_a_caption_keeps_its_case_its_script_and_any_name_of_a_control_token(case):
+    tokenizer, text = case.policy().tokenizer, "Ein Hund, 狗: <image> <pad>!"
+    if not case.prompter.is_blip:
+        tokens = tokenizer.encode(text)
+        assert tokenizer.text(tokens) == text and not {*tokens} & {*tokenizer.banned, tokenizer.end_token}
+        assert tokenizer.end_token != tokenizer.library.eos_token_id  # the chat template's
+
+
+def test_the_towers_attention_is_the_usual_one():
+    query, key, value = torch.randn(3, 2, 4, 9, 8).bfloat16()
+    attended, _ = attention_by_head(torch.nn.Identity(), query, key, value, None, is_causal=False, scaling=0.3)
+    expected = torch.nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.3)
+    assert_close(attended.float(), expected.transpose(1, 2), atol=0.03, rtol=0.03)
