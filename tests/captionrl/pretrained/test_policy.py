@@ -7,50 +7,17 @@ from PIL import Image
 from torch.testing import assert_close
 
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.encoders import make_encoder
 from captionrl.features import Level
-from captionrl.networks.base import Shapes
-from captionrl.networks.decoders import DecoderSettings
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
-from captionrl.pretrained.loading import load_model
-from captionrl.pretrained.policy import PretrainedPolicy
 from captionrl.pretrained.tower_attention import attention_by_head
-from datamodules.prepared import DataSettings
+from tests.captionrl.pretrained.case import Case, trained
 from tests.captionrl.pretrained.families import FAMILIES, save
 
 IMAGES = [
     Image.fromarray(np.random.default_rng(side).integers(256, size=(side, 48, 3), dtype=np.uint8))
     for side in (32, 80, 16)
 ]
-
-
-class Case:
-    def __init__(self, folder):
-        encoder = make_encoder(DataSettings(model=str(folder), prompt="a").encoder_spec())
-        self.spec, self.prompter, levels = encoder.spec, encoder.prompter, list(encoder.encode(IMAGES))
-        self.features = {name: Level.stack([image[name] for image in levels]) for name in levels[0]}
-
-    def policy(self, rank=2):
-        spec = self.spec
-        base = spec.name, spec.weights_digest, spec.prompt, spec.fast
-        policy = PretrainedPolicy(DecoderSettings(), Shapes(4, {}), *base, rank, 2 * rank).train()
-        for name, weight in policy.named_parameters():
-            if "lora_B" in name:
-                torch.nn.init.normal_(weight, std=0.1)
-        return policy
-
-    def library(self, policy, rank=2):
-        """The whole model, with the policy's adapter or layers."""
-        model = load_model(self.spec.name, self.spec.weights_digest, torch.float32)
-        pretrained._make_trainable(model, rank, 2 * rank)
-        for theirs, ours in zip(trained(model), trained(policy), strict=True):
-            theirs.data.copy_(ours.data)
-        return model.eval()
-
-
-def trained(model):
-    return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,7 +30,7 @@ def full_precision():
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def case(request, tmp_path_factory, full_precision):
-    case = Case(save(request.param, tmp_path_factory.mktemp(request.param)))
+    case = Case(save(request.param, tmp_path_factory.mktemp(request.param)), IMAGES)
     assert case.spec.fast == FAMILIES[request.param][1]
     return case
 
