@@ -20,9 +20,9 @@ from captionrl.encoders.spec import EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import INPUTS, LAYOUT, POOLED
 from captionrl.images.loading import load_image
+from captionrl.pretrained.cpu_attention import speed_up_tower
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
 from captionrl.pretrained.prompts import Prompter, on_device
-from captionrl.pretrained.tower_attention import speed_up_tower
 from captionrl.runtime.progress import notice
 
 LONGEST_SIDE = 1024  # larger photos are scaled down first, unless image_size says otherwise

@@ -9,6 +9,7 @@ lazy from transformers import DynamicCache
 
 from captionrl.features import INPUTS, LAYOUT, Features
 from captionrl.networks.rows import ActiveCaptions
+from captionrl.pretrained.cpu_attention import speed_up_language_model
 from captionrl.pretrained.encoder import from_digits
 
 
@@ -42,6 +43,7 @@ class FastPath(nn.Module):
         """It keeps no reference to the vision tower."""
         super().__init__()
         self.language_model, self.head = model.get_decoder(), model.get_output_embeddings()
+        speed_up_language_model(self.language_model)
 
     def encode(self, features: Features) -> State:
         prompts, cache = self._prompts(features), DynamicCache()

@@ -10,7 +10,7 @@ from captionrl.decoding import DecodeSettings, decode
 from captionrl.features import Level
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
-from captionrl.pretrained.tower_attention import attention_by_head
+from captionrl.pretrained.cpu_attention import attention_by_head, grouped_attention
 from tests.captionrl.pretrained.case import Case, trained
 from tests.captionrl.pretrained.families import FAMILIES, save
 
@@ -113,3 +113,17 @@ def test_the_towers_attention_is_the_usual_one():
     attended, _ = attention_by_head(torch.nn.Identity(), query, key, value, None, is_causal=False, scaling=0.3)
     expected = torch.nn.functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), scale=0.3)
     assert_close(attended.float(), expected.transpose(1, 2), atol=0.03, rtol=0.03)
+
+
+def test_grouped_attention_is_the_fused_kernels():
+    query, key, value = (
+        torch.randn(2, heads, length, 8).bfloat16().requires_grad_() for heads, length in ((6, 5), (2, 7), (2, 7))
+    )
+    mask, direction = torch.ones(2, 1, 5, 7, dtype=torch.bool).tril(2), torch.randn(2, 5, 6, 8)
+    ours, _ = grouped_attention(None, query, key, value, mask, scaling=0.25)
+    theirs = torch.nn.functional.scaled_dot_product_attention(
+        query.float(), key.float(), value.float(), mask, scale=0.25, enable_gqa=True
+    ).transpose(1, 2)
+    assert_close(ours.float(), theirs, atol=0.03, rtol=0.03)
+    gradients = [torch.autograd.grad((each * direction).sum(), (query, key, value)) for each in (ours, theirs)]
+    assert_close(*gradients, atol=0.05, rtol=0.05)
