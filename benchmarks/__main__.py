@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import coco_scale, commands, steps, versus
+from benchmarks import coco_scale, commands, pretrained, steps, versus
 from benchmarks.measure import isolated
 from benchmarks.workload import write_workload
 
@@ -21,6 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="the sections to run")
     parser.add_argument("--peer", type=Path, help="a checkout of ImageCaptioning.pytorch, to time beside ours")
+    parser.add_argument("--pretrained", action="store_true", help="time a pretrained model, which is downloaded")
+    parser.add_argument("--trl", action="store_true", help="the same, and TRL beside it, which you must install")
     parser.add_argument("--same-allocator", action="store_true", help="give the peer our setting of malloc")
     parser.add_argument("--steps", type=int, default=10, help="timed steps in each measurement")
     parser.add_argument("--turns", type=int, default=1, help="times that the peer and we take turns")
@@ -32,7 +34,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.keep or Path(scratch)).resolve()
         bench = steps.Bench(folder, arguments.steps, arguments.device, arguments.precision, arguments.same_allocator)
-        if not (folder / "data" / "dataset_coco.json").exists():
+        if arguments.pretrained or arguments.trl:
+            pretrained.time_pretrained(bench, arguments.trl)
+        if (arguments.only or arguments.peer) and not (folder / "data" / "dataset_coco.json").exists():
             isolated(write_workload, folder / "data")
         if arguments.peer:
             versus.compare(bench, arguments.peer, arguments.turns)

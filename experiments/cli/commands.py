@@ -151,7 +151,7 @@ def caption(
         paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
         captions = load_captioner(run, overrides).candidates_each(images)
-        results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 50), strict=True))
+        results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 8), strict=True))
     readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
     rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
     show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
