@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 lazy import datasets
 lazy import peft
@@ -38,7 +37,7 @@ def time_trl(bench: Bench, photos: Path, method: str, images: int, keys: dict[st
             "learning_rate": STILL,
             "use_cpu": bench.device == "cpu",
             "bf16": True,
-            "gradient_checkpointing": False,
+            "activation_checkpointing": False,
             "save_strategy": "no",
             "logging_steps": 1,
             "disable_tqdm": True,
@@ -73,7 +72,8 @@ def _sft(photos: Path, entries: list[dict[str, Any]], settings: dict[str, Any], 
 
 
 def _asked(photos: Path, entry: dict[str, Any]) -> dict[str, Any]:
-    return {"image": Image.open(photos / entry["image"]), "prompt": [{"role": "user", "content": DEFAULT_PROMPT}]}
+    image = {"bytes": (photos / entry["image"]).read_bytes(), "path": entry["image"]}
+    return {"image": image, "prompt": [{"role": "user", "content": DEFAULT_PROMPT}]}
 
 
 def _common(rows: list[dict[str, Any]], keys: dict[str, Any]) -> dict[str, Any]:
@@ -85,5 +85,12 @@ def _common(rows: list[dict[str, Any]], keys: dict[str, Any]) -> dict[str, Any]:
         "model": transformers.AutoModelForImageTextToText.from_pretrained(keys["model"], dtype=torch.bfloat16),
         "processing_class": processor,
         "peft_config": peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=r".*text_model.*_proj"),
-        "train_dataset": datasets.Dataset.from_list(rows),
+        "train_dataset": _dataset(rows),
     }
+
+
+def _dataset(rows: list[dict[str, Any]]) -> Any:
+    """With a given fingerprint, since the library fails to compute one on Python 3.15."""
+    table = datasets.table.InMemoryTable.from_pylist(rows)
+    features = datasets.Features.from_arrow_schema(table.schema) | {"image": datasets.Image()}
+    return datasets.Dataset(table, datasets.DatasetInfo(features=datasets.Features(features)), fingerprint="photos")
