@@ -13,6 +13,7 @@ from captionrl.errors import UserError
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.base import Network
 from captionrl.networks.rows import ActiveCaptions, Packed, select
+from captionrl.policies.distribution import SOFTMAX, Distribution
 from captionrl.policies.sampling import Samples, draw, padded_samples, unroll
 from captionrl.policies.tokenizer import Tokenizer
 
@@ -58,7 +59,9 @@ class Policy(Network, ABC):
     def start_at_frequencies(self, word_counts: Tensor) -> None:
         """A new policy is told how often each of the data's words occurs, and may begin from that."""
 
-    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
+    def sample(
+        self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
+    ) -> Samples:
         """Draws and scores in one pass, so that the gradient is of the very distribution that the tokens came from."""
         rows, memory = (
             ActiveCaptions.every(image_count(features), per_image, device_of(features)),
@@ -68,7 +71,7 @@ class Policy(Network, ABC):
 
         def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             step = self.step(memory, rows, tokens, state)
-            log_probs = (self.logits(step.output) / temperature).log_softmax(1)
+            log_probs = distribution.log_probs(self.logits(step.output))
             drawn = draw(log_probs.detach().exp())
             chosen.append(log_probs.gather(1, drawn[:, None])[:, 0])
             return drawn, step.state
@@ -76,9 +79,9 @@ class Policy(Network, ABC):
         tokens = unroll(next_tokens, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
         return padded_samples(tokens, self.tokenizer.padding, torch.cat(chosen), per_image)
 
-    def score(self, features: Features, captions: Tensor, temperature: float = 1.0) -> Tensor:
+    def score(self, features: Features, captions: Tensor, distribution: Distribution = SOFTMAX) -> Tensor:
         """log p of each token of (B, R, T) captions under the distribution that `sample` draws from; 0 for padding."""
-        return self._score_by_steps(features, captions, temperature, smoothing=0.0, scheduled_sampling=0.0)
+        return self._score_by_steps(features, captions, distribution, smoothing=0.0, scheduled_sampling=0.0)
 
     def score_references(
         self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
@@ -88,20 +91,26 @@ class Policy(Network, ABC):
         `smoothing` moves that share of each target evenly onto all tokens.
         `scheduled_sampling` is the chance that a step reads a sampled token instead of the caption's.
         """
-        return self._score_by_steps(features, captions, 1.0, smoothing, scheduled_sampling)
+        return self._score_by_steps(features, captions, SOFTMAX, smoothing, scheduled_sampling)
 
     def _score_by_steps(
-        self, features: Features, captions: Tensor, temperature: float, smoothing: float, scheduled_sampling: float
+        self,
+        features: Features,
+        captions: Tensor,
+        distribution: Distribution,
+        smoothing: float,
+        scheduled_sampling: float,
     ) -> Tensor:
         packed, scores = Packed(captions.flatten(0, 1), self.tokenizer.padding), []
         steps = self.teacher_force(features, captions, packed, scheduled_sampling)
         for step, targets in zip(steps, packed.pack(captions).split(packed.counts), strict=True):
-            log_probs = (self.logits(step.output) / temperature).log_softmax(1)
-            if log_probs.shape[1:] != (self.tokenizer.size,):
+            logits = self.logits(step.output)
+            if logits.shape[1:] != (self.tokenizer.size,):
                 raise UserError(
-                    f"{type(self).__name__} gives logits of shape {tuple(log_probs.shape)}, "
+                    f"{type(self).__name__} gives logits of shape {tuple(logits.shape)}, "
                     f"and its tokenizer has {self.tokenizer.size} tokens."
                 )
+            log_probs = distribution.log_probs(logits, targets)
             score = log_probs.gather(1, targets[:, None])[:, 0]
             if smoothing:
                 allowed = log_probs.isfinite()

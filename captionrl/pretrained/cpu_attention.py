@@ -1,4 +1,4 @@
-"""Attention in bf16 on a CPU as plain matrix products, since torch's fused kernel is no faster there than in fp32."""
+"""Attention in bf16 on a CPU as plain matrix products, where torch's fused kernel is no faster than in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,9 @@ MOST_SCORES = 2**16  # queries × keys of one head; beyond that, the fused kerne
 
 
 def speed_up_tower(model: Any) -> None:
-    if getattr(getattr(model.config, "vision_config", None), "_attn_implementation", None) == "sdpa":
+    """With AMX, the fused kernel is four times as fast as plain products, so it stays."""
+    is_fused = getattr(getattr(model.config, "vision_config", None), "_attn_implementation", None) == "sdpa"
+    if is_fused and not torch.cpu.get_capabilities().get("amx_bf16"):
         model.set_attn_implementation({"vision_config": _register(attention_by_head)})
 
 

@@ -16,7 +16,7 @@ from captionrl.errors import UserError
 from captionrl.features import INPUTS, LAYOUT, Features
 from captionrl.networks.base import Shapes
 from captionrl.networks.rows import ActiveCaptions
-from captionrl.policies import Policy, Samples, Step
+from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
 from captionrl.pretrained.fast_path import FastPath
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
 from captionrl.pretrained.plain_path import PlainPath
@@ -87,14 +87,16 @@ class PretrainedPolicy(Policy):
             logits = self.path.head(output).float()
         return logits + self.ban if ban else logits
 
-    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
+    def sample(
+        self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
+    ) -> Samples:
         """Draws without a gradient, and then scores all tokens in one parallel pass."""
         with torch.no_grad(), self._autocast():  # one context for all steps, so that LoRA's weights are cast once
-            tokens = super().sample(features, per_image, max_length, temperature).tokens
-        return Samples(tokens, self.score(features, tokens, temperature))
+            tokens = super().sample(features, per_image, max_length, distribution).tokens
+        return Samples(tokens, self.score(features, tokens, distribution))
 
-    def score(self, features: Features, captions: Tensor, temperature: float = 1.0) -> Tensor:
-        return self._score(features, captions, ban=True, temperature=temperature, smoothing=0.0)
+    def score(self, features: Features, captions: Tensor, distribution: Distribution = SOFTMAX) -> Tensor:
+        return self._score(features, captions, ban=True, distribution=distribution, smoothing=0.0)
 
     def score_references(
         self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
@@ -102,11 +104,13 @@ class PretrainedPolicy(Policy):
         """Without the ban, since a reference may hold the unknown token."""
         if scheduled_sampling:
             raise UserError("scheduled_sampling does not work with a pretrained model. Set it to 0.")
-        return self._score(features, captions, ban=False, temperature=1.0, smoothing=smoothing)
+        return self._score(features, captions, ban=False, distribution=SOFTMAX, smoothing=smoothing)
 
-    def _score(self, features: Features, captions: Tensor, ban: bool, temperature: float, smoothing: float) -> Tensor:
+    def _score(
+        self, features: Features, captions: Tensor, ban: bool, distribution: Distribution, smoothing: float
+    ) -> Tensor:
         def log_probs(outputs: Tensor, targets: Tensor) -> Tensor:
-            of_all = (self.logits(outputs, ban) / temperature).log_softmax(1)
+            of_all = distribution.log_probs(self.logits(outputs, ban), targets)
             chosen = of_all.gather(1, targets[:, None])[:, 0]
             return chosen.lerp(of_all.mean(1), smoothing) if smoothing else chosen
 

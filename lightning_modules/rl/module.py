@@ -61,8 +61,7 @@ class RlModule(CaptioningModule):
 
     def collect(self, batch: Batch) -> Rollout:
         """Sample captions, and keep their log-probabilities for the gradient."""
-        per_image, temperature = self.settings.samples, self.settings.sampling.temperature
-        samples = self.policy.sample(batch.features, per_image, self.max_length, temperature)
+        samples = self.policy.sample(batch.features, self.settings.samples, self.max_length, self.settings.sampling)
         return Rollout(samples.tokens, batch, self.tokenizer, samples.log_probs)
 
     def baseline_rewards(self, batch: Batch) -> BatchRivals:

@@ -13,8 +13,8 @@ from torch import Tensor
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.runtime.ranks import sum_over_ranks
 from datamodules.batch import Batch
+from lightning_modules.rl.credit_settings import RenSettings
 from lightning_modules.rl.objectives import policy_loss
-from lightning_modules.rl.settings import RenSettings
 from rewards.credit.base import Credit, CreditPart, Rivals
 from rewards.mix import Rewards
 from rewards.rollout import Rollout

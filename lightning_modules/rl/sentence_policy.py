@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captionrl.networks.embedding import EmbeddingNetwork
-from lightning_modules.rl.settings import SentencePolicySettings
+from lightning_modules.rl.credit_settings import SentencePolicySettings
 from rewards.credit.base import Credit, CreditPart, mean_over_tokens
 from rewards.mix import Rewards
 from rewards.rollout import Rollout

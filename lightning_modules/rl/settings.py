@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from captionrl.errors import UserError
-from captionrl.networks.reader import ReaderSettings
+from captionrl.policies import Distribution
 from captionrl.runtime.plugins.parts import is_users
 from captionrl.runtime.settings import require_range
 from lightning_modules.captioning import CaptioningSettings
+from lightning_modules.rl.credit_settings import RenSettings, SentencePolicySettings
 from rewards.credit.user_credit import EVEN
 from rewards.registry import PAPER_REWARDS, RewardSettings
 
@@ -16,53 +17,9 @@ REWARD = "reward"  # the validation score that is the weighted sum of the reward
 
 
 @dataclass
-class AuxiliarySettings:
-    """A network that is made in the RL stage. Sizes that are left out are the decoder's width."""
-
-    width: int | None = None
-    hidden: int | None = None
-
-    def reader(self, decoder_width: int) -> ReaderSettings:
-        width, hidden = (decoder_width if size is None else size for size in (self.width, self.hidden))
-        return ReaderSettings(width, hidden)
-
-
-@dataclass
-class SentencePolicySettings(AuxiliarySettings):
-    beta: float = 0.6  # the word policy's share in lookahead
-    guidance: float = 1.0  # η
-    lr: float | None = None  # by default the word policy's
-    printed: bool = False  # Eq. 8 as printed, with c_t in the baseline of word t, which biases the gradient
-
-    def __post_init__(self) -> None:
-        require_range(self, "beta", low=0, high=1)
-        require_range(self, "guidance", "lr", low=0)
-
-
-@dataclass
-class RenSettings(AuxiliarySettings):
-    gamma: float = 15.0
-    lr: float = 1e-4  # of plain SGD: Adam would cancel γ
-    printed: bool = False  # Eq. 16 as printed
-
-    def __post_init__(self) -> None:
-        require_range(self, "gamma", "lr", low=0)
-
-
-@dataclass
-class SamplingSettings:
-    """The distribution that RL draws from. The gradient, the entropy and the KL divergence are taken under it too."""
-
-    temperature: float = 1.0
-
-    def __post_init__(self) -> None:
-        require_range(self, "temperature", low=0.01, high=100)
-
-
-@dataclass
 class RlSettings(CaptioningSettings):
     samples: int = 5  # per image
-    sampling: SamplingSettings = field(default_factory=SamplingSettings)
+    sampling: Distribution = field(default_factory=Distribution)  # the gradient, entropy and KL are under it too
     sample_dropout: bool = True  # the decoder's dropout stays on while it samples
     rewards: dict[str, RewardSettings | None] = field(default_factory=dict)  # null takes an inherited one away
     baseline: str = "greedy"  # these three are a built-in name, or file.py:function

@@ -15,10 +15,13 @@ from captionrl.errors import UserError
 from captionrl.networks.decoders import base as word_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.ren import RevaluationNetwork
-from captionrl.text.special import EOS
+from captionrl.networks.rows import ActiveCaptions
+from captionrl.policies import Distribution
+from captionrl.text.special import BOS, EOS
 from captionrl.text.vocabulary import Vocabulary
+from lightning_modules.rl.credit_settings import RenSettings, SentencePolicySettings
 from lightning_modules.rl.module import RlModule
-from lightning_modules.rl.settings import RenSettings, RlSettings, SamplingSettings, SentencePolicySettings
+from lightning_modules.rl.settings import RlSettings
 from lightning_modules.xe import XeModule, XeSettings
 from rewards.learned import VisionLanguageReward
 from rewards.mix import RewardMix, Term
@@ -166,7 +169,7 @@ def test_the_first_words_reward_goes_to_no_later_word_under_any_baseline(monkeyp
 
 
 def test_the_gradient_and_the_kl_penalty_are_those_of_the_sampling_temperature(monkeypatch):
-    toy = Toy(monkeypatch, baseline="greedy", sampling=SamplingSettings(0.6), kl=0.5, sample_dropout=False)
+    toy = Toy(monkeypatch, baseline="greedy", sampling=Distribution(0.6), kl=0.5, sample_dropout=False)
 
     def chances():
         cooled = [plain_log_probs(toy.decoder, image, caption, temperature=0.6).sum() for caption in CAPTIONS]
@@ -178,6 +181,30 @@ def test_the_gradient_and_the_kl_penalty_are_those_of_the_sampling_temperature(m
     now = toy.probabilities = chances()
     objective = (now * toy.reward(CAPTIONS)).sum() - 0.5 * (now * (now / start).log()).sum()
     assert_close(toy.expected_gradient(), toy.gradient(-objective), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sampling", [Distribution(0.6, top_k=2), Distribution(top_p=0.7)])
+def test_the_gradient_the_entropy_and_the_kl_are_those_of_the_truncated_distribution(monkeypatch, sampling):
+    toy = Toy(monkeypatch, baseline="greedy", sampling=sampling, kl=0.5, entropy=0.2, sample_dropout=False)
+    features, captions = toy.batch.features, parts.grouped([CAPTIONS])
+    start = toy.decoder.score(features, captions, Distribution(sampling.temperature))[0].sum(-1).detach()
+    toy.decoder.head.weight.data.add_(0.2 * torch.randn(6, 8))  # stands in for training
+
+    def log_chance(caption):
+        memory, rows = toy.decoder.encode(features), ActiveCaptions.every(1, 1, torch.device("cpu"))
+        state, total = toy.decoder.start(memory, rows), 0
+        for last, word in zip([BOS, *caption], caption, strict=False):
+            output, state, _ = toy.decoder.step(memory, rows, torch.tensor([last]), state)
+            total = total + sampling.log_probs(toy.decoder.head(output) + toy.decoder.head.ban)[0, word]
+        return total
+
+    now = torch.stack([log_chance(caption) for caption in CAPTIONS])
+    (possible,) = now.isfinite().nonzero(as_tuple=True)
+    assert 1 < len(possible) < len(CAPTIONS)
+    now, start, worth = now[possible], start[possible], toy.reward(CAPTIONS)[possible]
+    objective = (now.exp() * (worth - 0.2 * now - 0.5 * (now - start))).sum()
+    steps = torch.stack([toy.gradient(toy.step(CAPTIONS[i])["loss"]) for i in possible])
+    assert_close(now.detach().exp() @ steps, toy.gradient(-objective), atol=1e-5, rtol=1e-4)
 
 
 def test_kl_refuses_dropout():

@@ -10,8 +10,8 @@ from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
 from captionrl.text.tokenizer import tokenize
 from experiments.training.runner import train
+from lightning_modules.rl.credit_settings import RenSettings
 from lightning_modules.rl.ren import RenCredit
-from lightning_modules.rl.settings import RenSettings
 from tests import parts
 from tests.parts import A, B, C, D
 

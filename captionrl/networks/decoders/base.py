@@ -14,7 +14,7 @@ from captionrl.networks.layers import Dropout
 from captionrl.networks.rows import ActiveCaptions, Packed, State, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
 from captionrl.networks.word_head import WordHead
-from captionrl.policies import Policy, Samples
+from captionrl.policies import SOFTMAX, Distribution, Policy, Samples
 from captionrl.policies.sampling import draw, padded_samples, unroll
 from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.settings import require_range
@@ -68,7 +68,9 @@ class Decoder(Policy, ABC):
             embedded = embedded * (self.settings.width**0.5 / 2)
         return self.dropout(embedded)
 
-    def sample(self, features: Features, per_image: int, max_length: int, temperature: float = 1.0) -> Samples:
+    def sample(
+        self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
+    ) -> Samples:
         rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
         softmaxes = self.head.buffer(len(rows) * max_length)  # kept for the backward pass
         outputs: list[Tensor] = []
@@ -77,14 +79,15 @@ class Decoder(Policy, ABC):
             step, filled = self.step(memory, rows, words, state), sum(map(len, outputs))
             outputs.append(step.output)
             buffer = softmaxes[filled : filled + len(rows)]
-            return draw(self.head.probabilities(step.output, buffer, temperature=temperature)), step.state
+            softmax = self.head.probabilities(step.output, buffer, temperature=distribution.temperature)
+            return draw(distribution.truncate_(softmax)), step.state
 
         with shared_weight_gradients(self):
             memory = self.encode(features)
             tokens = unroll(next_words, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
         words = tokens.T[tokens.T != PAD]  # in the order in which the steps drew them
         probabilities = softmaxes[: len(words), : self.head.out_features]
-        log_probs = self.head.log_prob(torch.cat(outputs), words, probabilities, temperature)
+        log_probs = self.head.log_prob(torch.cat(outputs), words, probabilities, distribution.temperature)
         return padded_samples(tokens, PAD, log_probs, per_image)
 
     def score_references(
@@ -96,7 +99,7 @@ class Decoder(Policy, ABC):
         self,
         features: Features,
         captions: Tensor,
-        temperature: float = 1.0,
+        distribution: Distribution = SOFTMAX,
         ban: bool = True,
         smoothing: float = 0.0,
         scheduled_sampling: float = 0.0,
@@ -108,8 +111,8 @@ class Decoder(Policy, ABC):
         else:
             outputs = self.outputs(features, captions, packed)
         words = packed.pack(captions)
-        probabilities = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban, temperature)
-        log_probs = self.head.log_prob(outputs, words, probabilities, temperature)
+        softmax = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban, distribution.temperature)
+        log_probs = self.head.log_prob(outputs, words, distribution.truncate_(softmax, words), distribution.temperature)
         if smoothing:
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
         return packed.unpack(log_probs).view(captions.shape)

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from captionrl.decoding import DecodeSettings, decode
 from captionrl.features import Level
+from captionrl.policies import Distribution
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
 from captionrl.pretrained.cpu_attention import attention_by_head, grouped_attention
@@ -41,7 +42,7 @@ def test_samples_have_the_librarys_log_probabilities_and_gradients(case, rank, c
     policy = case.policy(rank)
     policy.gradient_checkpointing = checkpointing
     policy.ban[policy.tokenizer.end_token] = 0.0 if case.prompter.is_blip else 3.0  # so that some captions end early
-    samples, model = policy.sample(case.features, 3, 6, temperature=0.8), case.library(policy, rank)
+    samples, model = policy.sample(case.features, 3, 6, Distribution(0.8)), case.library(policy, rank)
     assert len((samples.tokens >= 0).sum(-1).unique()) > 1
     assert not set(samples.tokens.flatten().tolist()) & set(policy.tokenizer.banned)
     expected = torch.zeros(samples.log_probs.shape)

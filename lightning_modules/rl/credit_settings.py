@@ -1,0 +1,40 @@
+"""The settings of the papers' credit parts."""
+
+from dataclasses import dataclass
+
+from captionrl.networks.reader import ReaderSettings
+from captionrl.runtime.settings import require_range
+
+
+@dataclass
+class AuxiliarySettings:
+    """A network that is made in the RL stage. Sizes that are left out are the decoder's width."""
+
+    width: int | None = None
+    hidden: int | None = None
+
+    def reader(self, decoder_width: int) -> ReaderSettings:
+        width, hidden = (decoder_width if size is None else size for size in (self.width, self.hidden))
+        return ReaderSettings(width, hidden)
+
+
+@dataclass
+class SentencePolicySettings(AuxiliarySettings):
+    beta: float = 0.6  # the word policy's share in lookahead
+    guidance: float = 1.0  # η
+    lr: float | None = None  # by default the word policy's
+    printed: bool = False  # Eq. 8 as printed, with c_t in the baseline of word t, which biases the gradient
+
+    def __post_init__(self) -> None:
+        require_range(self, "beta", low=0, high=1)
+        require_range(self, "guidance", "lr", low=0)
+
+
+@dataclass
+class RenSettings(AuxiliarySettings):
+    gamma: float = 15.0
+    lr: float = 1e-4  # of plain SGD: Adam would cancel γ
+    printed: bool = False  # Eq. 16 as printed
+
+    def __post_init__(self) -> None:
+        require_range(self, "gamma", "lr", low=0)
