@@ -18,10 +18,9 @@ class Prompts(NamedTuple):
     mask: Tensor  # (B, P)
     positions: Tensor  # (B, P, axes)
 
-    @property
-    def last(self) -> Tensor:
-        """(B,), the place whose output predicts a caption's first token."""
-        return self.mask.sum(1) - 1
+    def last_of(self, hidden: Tensor) -> Tensor:
+        """(B, D), the output at each prompt's last place, which predicts a caption's first token."""
+        return hidden[torch.arange(len(hidden), device=hidden.device), self.mask.sum(1) - 1]
 
     @property
     def next_position(self) -> Tensor:  # (B,)
@@ -48,8 +47,7 @@ class FastPath(nn.Module):
     def encode(self, features: Features) -> State:
         prompts, cache = self._prompts(features), DynamicCache()
         sees = _causal(prompts.mask.shape[1], prompts.mask.device) & prompts.mask[:, None]
-        hidden = self._run(prompts.embedded, prompts.positions, sees, cache)
-        first_output = hidden[torch.arange(len(hidden), device=hidden.device), prompts.last]
+        first_output = prompts.last_of(self._run(prompts.embedded, prompts.positions, sees, cache))
         return State(cache, prompts.mask, prompts.next_position, prompts.positions.shape[2], first_output)
 
     def start(self, memory: State, rows: ActiveCaptions) -> State:
@@ -69,34 +67,40 @@ class FastPath(nn.Module):
         )
         return hidden[:, 0], state._replace(mask=mask, next_position=state.next_position + 1)
 
-    def outputs(self, features: Features, captions: Tensor, real: Tensor) -> Tensor:
+    def outputs(self, features: Features, captions: Tensor, real: Tensor, memory: State | None) -> Tensor:
         """The head's input for each real token of (B, R, T) captions, in the order of `captions[real]`.
 
         An image is one row: its prompt, and then its captions, each of which sees only the prompt and itself.
+        With `encode`'s result as `memory`, the prompt does not run again, and that memory is used up.
         """
         prompts, device = self._prompts(features), captions.device
         images, prompt_length = prompts.mask.shape
         is_fed = F.pad(real[..., 1:], (0, 1))  # a caption's last token predicts nothing
         place = is_fed.flatten(1).cumsum(1).view_as(is_fed) - 1  # of each fed token, after its row's prompt
         image, caption, position = is_fed.nonzero(as_tuple=True)
-        width = int(is_fed.sum((1, 2)).max())
+        width = max(1, int(is_fed.sum((1, 2)).max()))
 
         def in_rows(values: Tensor, padding: int) -> Tensor:
             return torch.full((images, width), padding, device=device).index_put((image, place[is_fed]), values)
 
-        embedded = torch.cat([prompts.embedded, self._embed(in_rows(captions[is_fed], 0))], 1)
-        after_prompt = in_rows(position, 0) + prompts.next_position[:, None]
-        positions = torch.cat(
-            [prompts.positions, after_prompt[..., None].expand(-1, -1, prompts.positions.shape[2])], 1
-        )
+        embedded, axes = self._embed(in_rows(captions[is_fed], 0)), prompts.positions.shape[2]
+        positions = (in_rows(position, 0) + prompts.next_position[:, None])[..., None].expand(-1, -1, axes)
         owner = F.pad(in_rows(caption, -1), (prompt_length, 0), value=-2)  # padding is -1, and the prompt -2
         same_caption = (owner[:, :, None] == owner[:, None]) & (owner[:, None] >= 0)
-        visible = F.pad(prompts.mask, (0, width))[:, None] | same_caption
-        hidden = self._run(embedded, positions, visible & _causal(prompt_length + width, device), None)
+        sees = (F.pad(prompts.mask, (0, width))[:, None] | same_caption) & _causal(prompt_length + width, device)
+        if memory is None:
+            embedded, positions = (
+                torch.cat([prompts.embedded, embedded], 1),
+                torch.cat([prompts.positions, positions], 1),
+            )
+            hidden = self._run(embedded, positions, sees, None)
+            first, later = prompts.last_of(hidden), hidden[:, prompt_length:]
+        else:
+            assert memory.first_output is not None
+            first, later = memory.first_output, self._run(embedded, positions, sees[:, prompt_length:], memory.cache)
 
-        predictor = F.pad(place[..., :-1] + prompt_length, (1, 0))  # a token is predicted where the one before is fed
-        predictor[..., 0] = prompts.last[:, None]
-        return hidden[real.nonzero()[:, 0], predictor[real]]
+        predictor = F.pad(place[..., :-1] + 1, (1, 0))  # a token is predicted where the one before is fed
+        return torch.cat([first[:, None], later], 1)[real.nonzero()[:, 0], predictor[real]]
 
     def _prompts(self, features: Features) -> Prompts:
         (vectors, mask), layout = features[INPUTS], features[LAYOUT].vectors

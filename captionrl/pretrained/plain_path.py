@@ -40,8 +40,8 @@ class PlainPath(nn.Module):
         pairs = zip(rows.image.tolist(), so_far, strict=True)
         return torch.stack([self._logits(memory[image], caption)[-1] for image, caption in pairs]), (so_far, False)
 
-    def outputs(self, features: Features, captions: Tensor, real: Tensor) -> Tensor:
-        memory, present = self.encode(features), real[..., 0].nonzero().tolist()
+    def outputs(self, features: Features, captions: Tensor, real: Tensor, memory: list[Inputs] | None) -> Tensor:
+        memory, present = memory or self.encode(features), real[..., 0].nonzero().tolist()
         return torch.cat([self._logits(memory[i], captions[i, j][real[i, j]][:-1]) for i, j in present])
 
     def _logits(self, prompt: Inputs, tokens: Tensor) -> Tensor:

@@ -9,19 +9,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-lazy import peft
 lazy from transformers.modeling_layers import GradientCheckpointingLayer
 
 from captionrl.errors import UserError
-from captionrl.features import INPUTS, LAYOUT, Features
+from captionrl.features import INPUTS, LAYOUT, Features, device_of, image_count
 from captionrl.networks.base import Shapes
 from captionrl.networks.rows import ActiveCaptions
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
+from captionrl.policies.sampling import draw, unroll
 from captionrl.pretrained.fast_path import FastPath
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
 from captionrl.pretrained.plain_path import PlainPath
 from captionrl.pretrained.prompts import Prompter
 from captionrl.pretrained.tokenizer import PretrainedTokenizer
+lazy from captionrl.pretrained.lora import add_lora
 
 PRETRAINED = "pretrained"  # its name among the decoders
 LOGITS_AT_ONCE = 2**23  # positions × vocabulary
@@ -90,13 +91,26 @@ class PretrainedPolicy(Policy):
     def sample(
         self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
     ) -> Samples:
-        """Draws without a gradient, and then scores all tokens in one parallel pass."""
-        with torch.no_grad(), self._autocast():  # one context for all steps, so that LoRA's weights are cast once
-            tokens = super().sample(features, per_image, max_length, distribution).tokens
-        return Samples(tokens, self.score(features, tokens, distribution))
+        """Draws without a gradient, and then scores all tokens in one parallel pass. Both use one run of the prompt."""
+        # A checkpointed layer keeps no keys and values, so then the gradient pass runs the prompt again.
+        shares_prompt = torch.is_grad_enabled() and not self.gradient_checkpointing
+        rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
+
+        def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+            step = self.step(memory, rows, tokens, state)
+            return draw(distribution.log_probs(self.logits(step.output)).exp_()), step.state
+
+        with self._autocast():  # one context for all steps, so that LoRA's weights are cast once
+            torch.clear_autocast_cache()
+            with torch.set_grad_enabled(shares_prompt):
+                memory = self.encode(features)
+            with torch.no_grad():
+                tokens = unroll(next_tokens, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
+        tokens = tokens.unflatten(0, (-1, per_image))
+        return Samples(tokens, self._score(features, tokens, distribution, memory=memory if shares_prompt else None))
 
     def score(self, features: Features, captions: Tensor, distribution: Distribution = SOFTMAX) -> Tensor:
-        return self._score(features, captions, ban=True, distribution=distribution, smoothing=0.0)
+        return self._score(features, captions, distribution)
 
     def score_references(
         self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
@@ -104,10 +118,16 @@ class PretrainedPolicy(Policy):
         """Without the ban, since a reference may hold the unknown token."""
         if scheduled_sampling:
             raise UserError("scheduled_sampling does not work with a pretrained model. Set it to 0.")
-        return self._score(features, captions, ban=False, distribution=SOFTMAX, smoothing=smoothing)
+        return self._score(features, captions, SOFTMAX, ban=False, smoothing=smoothing)
 
     def _score(
-        self, features: Features, captions: Tensor, ban: bool, distribution: Distribution, smoothing: float
+        self,
+        features: Features,
+        captions: Tensor,
+        distribution: Distribution,
+        ban: bool = True,
+        smoothing: float = 0.0,
+        memory: Any = None,
     ) -> Tensor:
         def log_probs(outputs: Tensor, targets: Tensor) -> Tensor:
             of_all = distribution.log_probs(self.logits(outputs, ban), targets)
@@ -117,7 +137,7 @@ class PretrainedPolicy(Policy):
         real, at_once = captions != self.tokenizer.padding, max(1, LOGITS_AT_ONCE // self.tokenizer.size)
         torch.clear_autocast_cache()  # casts that were made without a gradient must not be reused with one
         with self._autocast(), self._recomputing_layers():
-            outputs = self.path.outputs(features, captions, real)
+            outputs = self.path.outputs(features, captions, real, memory)
         # The backward pass makes each part's logits again, so those of all positions never exist at once.
         parts = zip(outputs.split(at_once), captions[real].split(at_once), strict=True)
         scores = torch.cat([checkpoint(log_probs, *part, use_reentrant=False) for part in parts])
@@ -146,23 +166,16 @@ class PretrainedPolicy(Policy):
 def _make_trainable(model: Any, lora_rank: int, lora_alpha: int) -> None:
     """The language model's layers. Its embeddings and head stay, since stored prompts are embedded already."""
     language_model = model.get_decoder()
-    layers = [layer for layer in language_model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    layers: list[nn.Module] = [
+        layer for layer in language_model.modules() if isinstance(layer, GradientCheckpointingLayer)
+    ]
     if not layers:
         raise UserError(f"Found no transformer layers to train in {type(model).__name__}'s language model.")
-    if not lora_rank:
+    if lora_rank:
+        add_lora(language_model, layers, lora_rank, lora_alpha)
+    else:
         for layer in layers:
             layer.requires_grad_(True)
-        return
-    in_layers = {module for layer in layers for module in layer.modules() if isinstance(module, nn.Linear)}
-    names = [name for name, module in language_model.named_modules() if module in in_layers]
-    peft.inject_adapter_in_model(
-        peft.LoraConfig(r=lora_rank, lora_alpha=lora_alpha, target_modules=names), language_model
-    )
-    for module in language_model.modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.lora_A.float()
-            module.lora_B.float()
-            module.cast_input_dtype_enabled = False  # autocast would cast it straight back
 
 
 def _leave_out_base_weights(policy: PretrainedPolicy, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -10,7 +10,7 @@ CUDA = "trainer.accelerator=cuda"
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-@pytest.mark.parametrize("recipe", ["rl-mlpr", "rl-haf"])
+@pytest.mark.parametrize("recipe", ["rl-mlpr", "rl-haf", "rl-vlm"])
 def test_every_stage_trains_and_its_model_loads_on_a_cpu(train, recipe, precision):
     done = train(recipe, CUDA, f"trainer.precision={precision}", "trainer.accumulate_grad_batches=2").wait()
     networks = torch.load(done.folders[recipe] / "model.ckpt", weights_only=True)["networks"]
