@@ -1,7 +1,7 @@
 """Captioning images with a trained model."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import batched, islice
 from pathlib import Path
 from typing import Any, cast, overload
@@ -21,6 +21,7 @@ from captionrl.networks.decoders import Decoder
 from captionrl.policies import Policy
 from captionrl.policies.explanation import Explanation, explain_captions
 from captionrl.runtime.plugins.parts import is_users, register
+from captionrl.runtime.progress import track
 
 Run = str | os.PathLike[str]
 IMAGES_PER_DECODE = 64
@@ -94,9 +95,13 @@ class Captioner:
             raise captions
         return captions
 
-    def candidates_each(self, images: Source | Iterable[Source]) -> Iterator[list[str] | UserError]:
-        """Each image's candidates in order, or the error that reading it gave."""
+    def candidates_each(
+        self, images: Source | Iterable[Source], progress: bool = False
+    ) -> Iterator[list[str] | UserError]:
+        """Each image's candidates in order, or the error that reading it gave. `progress` needs a list of images."""
         encoded = self._encode(cast(Iterable[Source], images) if is_batch(images) else [images])
+        if progress:  # counted as they are encoded, since a batch of a slow encoder takes a minute
+            encoded = track(encoded, "Captioning", len(cast(Sized, images)))
         while batch := list(islice(encoded, IMAGES_PER_DECODE)):
             readable = [levels for levels in batch if isinstance(levels, dict)]
             tokens = iter(self._decode(_stack(readable)).tolist() if readable else [])

@@ -67,6 +67,10 @@ class CaptioningModule(StageModule):
         policy: Policy = self.networks["decoder"]
         return policy
 
+    def policies(self) -> list[Policy]:
+        """The policy, and any copy of it that is no submodule."""
+        return [self.policy]
+
     def caption(self, batch: Batch, settings: DecodeSettings) -> Tensor:  # (B, T)
         return decode(self.policy, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
 

@@ -32,7 +32,7 @@ def decode_candidates(
     """(B, K, T), best first: one caption for each group of beams, and each sample of minimum risk."""
     limit = settings.max_length
     assert limit is not None
-    with evaluating(policy, sentence_policy):
+    with evaluating(policy, sentence_policy), policy.generating():
         if settings.sample:
             return _draw_captions(PolicySearch(policy, features), limit, settings.temperature)[:, None]
         if sentence_policy is None or settings.beta == 1:

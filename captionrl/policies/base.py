@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -55,6 +56,10 @@ class Policy(Network, ABC):
     def frozen(self) -> Self:
         """The policy as it is now, which training leaves alone."""
         return copy.deepcopy(self).requires_grad_(False).eval()
+
+    def generating(self) -> AbstractContextManager[Any]:
+        """Is open while captions are written, which takes each rank a different number of steps."""
+        return nullcontext()
 
     def start_at_frequencies(self, word_counts: Tensor) -> None:
         """A new policy is told how often each of the data's words occurs, and may begin from that."""

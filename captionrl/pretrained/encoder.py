@@ -21,7 +21,7 @@ from captionrl.errors import UserError
 from captionrl.features import INPUTS, LAYOUT, POOLED
 from captionrl.images.loading import load_image
 from captionrl.pretrained.cpu_attention import speed_up_tower
-from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
+from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
 from captionrl.pretrained.prompts import Prompter, on_device
 from captionrl.runtime.progress import notice
 
@@ -49,6 +49,10 @@ class PretrainedEncoder(nn.Module):
                     f"{spec.name} takes the plain path: its language model needs more than an embedded prompt. "
                     "The results are the same, but every step runs its vision tower and prompt again."
                 )
+        if self.spec.fast:  # the language layers never run here, and may not fit the device
+            for layer in transformer_layers(self.model.get_decoder()):
+                for name, _ in list(layer.named_children()):
+                    delattr(layer, name)
 
     def encode(self, sources: Sequence[Path | Image.Image]) -> Iterator[dict[str, Tensor] | UserError]:
         """Each image's (K, D) levels in order, or the error that reading it gave. An image is a large batch already."""

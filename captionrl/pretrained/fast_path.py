@@ -102,6 +102,11 @@ class FastPath(nn.Module):
         predictor = F.pad(place[..., :-1] + 1, (1, 0))  # a token is predicted where the one before is fed
         return torch.cat([first[:, None], later], 1)[real.nonzero()[:, 0], predictor[real]]
 
+    def idle_pass(self, device: torch.device) -> None:
+        """One token through every layer."""
+        zero = torch.zeros(1, 1, 1, dtype=torch.long, device=device)
+        self._run(self._embed(zero[0]), zero, zero == 0, None)
+
     def _prompts(self, features: Features) -> Prompts:
         (vectors, mask), layout = features[INPUTS], features[LAYOUT].vectors
         mask = torch.ones(vectors.shape[:2], dtype=torch.bool, device=vectors.device) if mask is None else mask

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 lazy import transformers
+lazy from transformers.modeling_layers import GradientCheckpointingLayer
 
 from captionrl.errors import UserError
 from captionrl.runtime.files import file_digest, value_digest
@@ -64,6 +66,10 @@ def load_model(model: str, revision: str, dtype: torch.dtype) -> Any:
             model, dtype=dtype, **_pinned(model, revision)
         )
     return loaded.requires_grad_(False).eval()
+
+
+def transformer_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def fastest_dtype() -> torch.dtype:

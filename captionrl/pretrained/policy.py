@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-lazy from transformers.modeling_layers import GradientCheckpointingLayer
 
 from captionrl.errors import UserError
 from captionrl.features import INPUTS, LAYOUT, Features, device_of, image_count
@@ -18,9 +17,10 @@ from captionrl.networks.rows import ActiveCaptions
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
 from captionrl.policies.sampling import draw, unroll
 from captionrl.pretrained.fast_path import FastPath
-from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor
+from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
 from captionrl.pretrained.plain_path import PlainPath
 from captionrl.pretrained.prompts import Prompter
+from captionrl.pretrained.sharding import in_lockstep, shard_layers
 from captionrl.pretrained.tokenizer import PretrainedTokenizer
 lazy from captionrl.pretrained.lora import add_lora
 
@@ -46,7 +46,8 @@ class PretrainedPolicy(Policy):
     ) -> None:
         """With a `lora_rank` of 0, the layers themselves train."""
         super().__init__(settings, shapes)
-        self.compute_dtype, self.gradient_checkpointing = fastest_dtype(), False
+        self.compute_dtype, self.gradient_checkpointing, self.is_sharded = fastest_dtype(), False, False
+        self.can_shard = fast and lora_rank > 0
         # Weights that train are in full precision: bf16 would round small updates away.
         base = load_model(model, revision, self.compute_dtype if lora_rank else torch.float32)
         prompter = Prompter(load_processor(model, revision), base.config, prompt)
@@ -68,6 +69,15 @@ class PretrainedPolicy(Policy):
     def frozen(self) -> Self:
         shared = {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
         return copy.deepcopy(self, shared).requires_grad_(False).eval()
+
+    def generating(self) -> AbstractContextManager[Any]:
+        if not self.is_sharded:
+            return nullcontext()
+        return in_lockstep(self.path.language_model, self._idle_pass, self.ban.device)
+
+    def _idle_pass(self) -> None:
+        with self._autocast():
+            self.path.idle_pass(self.ban.device)
 
     def encode(self, features: Features) -> Any:
         with self._autocast():
@@ -92,15 +102,15 @@ class PretrainedPolicy(Policy):
         self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
     ) -> Samples:
         """Draws without a gradient, and then scores all tokens in one parallel pass. Both use one run of the prompt."""
-        # A checkpointed layer keeps no keys and values, so then the gradient pass runs the prompt again.
-        shares_prompt = torch.is_grad_enabled() and not self.gradient_checkpointing
+        # Checkpointed and sharded layers pass no gradient through a cache, so there the prompt runs again.
+        shares_prompt = torch.is_grad_enabled() and not (self.gradient_checkpointing or self.is_sharded)
         rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
 
         def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             step = self.step(memory, rows, tokens, state)
             return draw(distribution.log_probs(self.logits(step.output)).exp_()), step.state
 
-        with self._autocast():  # one context for all steps, so that LoRA's weights are cast once
+        with self.generating(), self._autocast():  # one autocast for all steps casts LoRA's weights once
             torch.clear_autocast_cache()
             with torch.set_grad_enabled(shares_prompt):
                 memory = self.encode(features)
@@ -150,9 +160,7 @@ class PretrainedPolicy(Policy):
     def _recomputing_layers(self) -> Iterator[None]:
         """The library checkpoints only layers in training mode. So each layer gets that mode, but not its dropout."""
         wanted = self.gradient_checkpointing and torch.is_grad_enabled()
-        layers: list[Any] = [
-            layer for layer in self.modules() if wanted and isinstance(layer, GradientCheckpointingLayer)
-        ]
+        layers = transformer_layers(self) if wanted else []
         for layer in layers:
             layer.gradient_checkpointing = layer.training = True
             layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
@@ -163,12 +171,20 @@ class PretrainedPolicy(Policy):
                 layer.gradient_checkpointing = layer.training = False
 
 
+def shard_policies(policies: list[PretrainedPolicy], device: torch.device) -> None:
+    """A policy and its frozen copy. Each rank calls this, and later calls do nothing."""
+    if not (policies and all(policy.can_shard for policy in policies)):
+        raise UserError("trainer.strategy=fsdp is for a pretrained model with LoRA, on the fast path. Use ddp.")
+    if whole := [policy for policy in policies if not policy.is_sharded]:
+        shard_layers([transformer_layers(policy) for policy in whole], device)
+    for policy in whole:
+        policy.is_sharded = True
+
+
 def _make_trainable(model: Any, lora_rank: int, lora_alpha: int) -> None:
     """The language model's layers. Its embeddings and head stay, since stored prompts are embedded already."""
     language_model = model.get_decoder()
-    layers: list[nn.Module] = [
-        layer for layer in language_model.modules() if isinstance(layer, GradientCheckpointingLayer)
-    ]
+    layers = transformer_layers(language_model)
     if not layers:
         raise UserError(f"Found no transformer layers to train in {type(model).__name__}'s language model.")
     if lora_rank:

@@ -38,20 +38,12 @@ def extract(
     share: RankShard,
 ) -> dict[str, str]:
     """Extract this process's share of `images`, by digest. Returns the reason for each one that cannot be read."""
-    absent = {digest for level in levels for digest in store.lacking(level, images)}
-    lacking = {digest: image for digest, image in images.items() if digest in absent}
+    lacking = _lacking(store, images, levels)
     # The digest decides which rank extracts an image, so that this does not depend on the other ranks' progress.
     assigned = {digest: image for digest, image in lacking.items() if int(digest, 16) % share.ranks == share.rank}
     if not assigned:
         return {}
-    if spec.name == READY:
-        results = _imported(assigned)
-    else:
-        encoder = make_encoder(spec).to(device)
-        spec, results = (
-            encoder.spec,
-            zip(assigned, encoder.encode([image.path for image in assigned.values()]), strict=True),
-        )
+    spec, results = _features_of(spec, assigned, device)
 
     unreadable: dict[str, str] = {}
     pending: dict[str, dict[str, Tensor]] = {}
@@ -75,6 +67,36 @@ def extract(
     return unreadable
 
 
+def space_needed(
+    store: FeatureStore, spec: EncoderSpec, images: Mapping[str, ImageRecord], levels: Sequence[str]
+) -> tuple[int, int]:
+    """The images that `extract` would add, and their bytes, judged by the first readable one. Stores nothing."""
+    if lacking := _lacking(store, images, levels):
+        for _, result in _features_of(spec, lacking, torch.device("cpu"))[1]:
+            if not isinstance(result, UserError):
+                return len(lacking), len(lacking) * _bytes({level: result[level] for level in (POOLED, *levels)})
+    return len(lacking), 0
+
+
+def _lacking(store: FeatureStore, images: Mapping[str, ImageRecord], levels: Sequence[str]) -> dict[str, ImageRecord]:
+    absent = {digest for level in levels for digest in store.lacking(level, images)}
+    return {digest: image for digest, image in images.items() if digest in absent}
+
+
+def _features_of(
+    spec: EncoderSpec, images: Mapping[str, ImageRecord], device: torch.device
+) -> tuple[EncoderSpec, Iterator[Extracted]]:
+    """With the spec that the encoder has completed."""
+    if spec.name == READY:
+        return spec, _imported(images)
+    encoder = make_encoder(spec).to(device)
+    return encoder.spec, zip(images, encoder.encode([image.path for image in images.values()]), strict=True)
+
+
+def _bytes(levels: Mapping[str, Tensor]) -> int:
+    return sum(vectors.numel() for vectors in levels.values()) * VALUE.itemsize
+
+
 def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
     digests = {id(image): digest for digest, image in images.items()}
     for image, regions in read_features(list(images.values())):
@@ -82,7 +104,7 @@ def _imported(images: Mapping[str, ImageRecord]) -> Iterator[Extracted]:
 
 
 def _check_space(store: FeatureStore, example: Mapping[str, Tensor], images: int, announce: bool) -> None:
-    needed = images * sum(vectors.numel() for vectors in example.values()) * VALUE.itemsize
+    needed = images * _bytes(example)
     store.folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(store.folder).free
     size = f"The features of {count(images, 'image')} take {readable_size(needed)} in {store.folder}"

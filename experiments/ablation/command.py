@@ -1,12 +1,13 @@
 """A study's plan: what will be trained, and where."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from experiments.ablation.design import Design
 from experiments.ablation.slots import Slot, describe_slots, find_slots
 from experiments.ablation.study import read_study
 from experiments.tables import table
+from experiments.training.disk_space import Extraction, extractions
 
 
 def prepare_study(reference: str, overrides: Mapping[str, Any]) -> tuple[Design, list[Slot]]:
@@ -17,7 +18,11 @@ def prepare_study(reference: str, overrides: Mapping[str, Any]) -> tuple[Design,
     return design, find_slots(None if jobs is None else str(jobs), cpu_only)
 
 
-def describe_plan(design: Design, slots: list[Slot]) -> str:
+def features_left(design: Design) -> list[Extraction]:
+    return extractions((task.stage for task in design.tasks.values() if not task.is_done()), design.data_sets.of)
+
+
+def describe_plan(design: Design, slots: list[Slot], features: Sequence[Extraction] = ()) -> str:
     study, tasks = design.study, design.tasks.values()
     rows: list[list[object]] = [["row", "stages", "control", "steps"]]
     for name, runs in design.runs.items():
@@ -29,13 +34,18 @@ def describe_plan(design: Design, slots: list[Slot]) -> str:
         f"Stages left to train: {len(left)} of {len(tasks)}, with {sum(task.steps for task in left):,} steps, "
         f"{describe_slots(slots)}."
     )
-    return "\n".join([study.title, "", table(rows, left=range(3)), "", work, *design.cautions()])
+    return "\n".join([study.title, "", table(rows, left=range(3)), "", work, *map(str, features), *design.cautions()])
 
 
-def plan_as_json(design: Design) -> dict[str, Any]:
+def plan_as_json(design: Design, features: Sequence[Extraction]) -> dict[str, Any]:
     rows = [{"name": name, "controls": design.controls(name), "steps": design.steps[name]} for name in design.runs]
     stages = [
         {"name": task.stage.name, "seed": task.stage.config.seed, "steps": task.steps, "trained": task.is_trained()}
         for task in design.tasks.values()
     ]
-    return {"rows": rows, "stages": stages, "notes": list(design.cautions())}
+    return {
+        "rows": rows,
+        "stages": stages,
+        "features": [each._asdict() for each in features],
+        "notes": list(design.cautions()),
+    }

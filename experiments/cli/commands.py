@@ -13,10 +13,9 @@ from experiments.cli.console import paths_and_keys, show, working
 from experiments.training.supervision import supervised
 lazy from captionrl.images.attention_picture import draw_explanation
 lazy from captionrl.images.loading import find_images
-lazy from captionrl.runtime.progress import track
 lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
 lazy from datamodules.sources.summary import summarise
-lazy from experiments.ablation.command import describe_plan, plan_as_json, prepare_study
+lazy from experiments.ablation.command import describe_plan, features_left, plan_as_json, prepare_study
 lazy from experiments.ablation.running import run_study
 lazy from experiments.cli.dashboard import save_dashboard
 lazy from experiments.cli.summaries import comparison_table, score_table, training_summary
@@ -30,6 +29,7 @@ lazy from experiments.report.exports import as_json_value, as_text
 lazy from experiments.scoring import score_files, write_per_image
 lazy from experiments.tables import table
 lazy from experiments.training.folders import kept_start
+lazy from experiments.training.preview import describe_preview, preview
 lazy from experiments.training.runner import Runner
 
 app = typer.Typer(
@@ -42,6 +42,7 @@ app = typer.Typer(
 
 Run = Annotated[Path, typer.Argument(help="A stage's folder or a checkpoint.", show_default=False)]
 Keys = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
+PlanOnly = Annotated[bool, typer.Option("--plan", help="Print the plan and the disk space, and train nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
@@ -49,9 +50,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and not
 def train(
     recipe: Annotated[str, typer.Argument(help="A name, such as rl-mlpr, rl-haf or rl-scst, or a YAML file.")],
     keys: Keys = None,
+    plan_only: PlanOnly = False,
     as_json: Json = False,
 ) -> None:
     """Train a recipe. Runs the stages that it lacks, and reuses those that are finished."""
+    if plan_only:
+        with working():
+            planned = preview(plan(recipe, parse_arguments(keys or ())))
+        return show(planned if as_json else describe_preview(planned))
     with working():
         outcomes = Runner(plan(recipe, parse_arguments(keys or ()))).run()
     stages = [
@@ -71,7 +77,7 @@ def train(
 def ablate(
     study: Annotated[str, typer.Argument(help="A name, such as rewards, baselines, mlpr or haf, or a YAML file.")],
     keys: Keys = None,
-    plan_only: Annotated[bool, typer.Option("--plan", help="Print the plan, and train nothing.")] = False,
+    plan_only: PlanOnly = False,
     as_json: Json = False,
 ) -> None:
     """Run a study. Trains its rows over several seeds, and says which of them really differ from their controls.
@@ -80,8 +86,9 @@ def ablate(
     """
     with working():
         design, slots = prepare_study(study, parse_arguments(keys or ()))
+        features = features_left(design) if plan_only else []
     if plan_only:
-        return show(plan_as_json(design) if as_json else describe_plan(design, slots))
+        return show(plan_as_json(design, features) if as_json else describe_plan(design, slots, features))
     with working():
         finished = run_study(design, slots)
     if finished:
@@ -150,8 +157,8 @@ def caption(
     with working():
         paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
-        captions = load_captioner(run, overrides).candidates_each(images)
-        results = list(zip(images, track(captions, "Captioning", len(images), quiet=len(images) < 8), strict=True))
+        captions = load_captioner(run, overrides).candidates_each(images, progress=len(images) >= 8)
+        results = list(zip(images, captions, strict=True))
     readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
     rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
     show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))

@@ -26,9 +26,10 @@ from experiments.config.plug_ins import LIGHTNING_PARTS, named_parts
 from experiments.config.schema import PartSettings
 from experiments.training.supervision import Supervisor
 from lightning_modules.callbacks.resume import WholeCheckpoints
+from lightning_modules.sharded_strategy import ShardedStrategy
 
 HARDWARE = ("accelerator", "devices", "num_nodes")
-STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 FULL_PRECISION = "32-true"
 PRECISIONS = (FULL_PRECISION, "bf16-mixed", "16-mixed")
 TRAINER_DEFAULTS = {
@@ -109,6 +110,8 @@ def make_trainer(
         raise unknown("trainer.strategy", str(options["strategy"]), STRATEGIES)
     if options["devices"] == options["num_nodes"] == 1:
         options.pop("strategy", None)
+    elif options.get("strategy") == "fsdp":
+        options["strategy"] = ShardedStrategy()
     if not isinstance(options["logger"], bool):
         raise UserError("trainer.logger is true or false. Name a logger with loggers.NAME.use.")
     options["logger"] = list(loggers) or options["logger"]

@@ -75,6 +75,9 @@ class RlModule(CaptioningModule):
                 curves = part.after_update(self.baseline_rewards)
             self._step_curves.update(curves)  # in place, since `training_step` has already returned this dictionary
 
+    def policies(self) -> list[Policy]:
+        return [policy for policy in (self.policy, self.frozen_captions.policy) if policy]
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         of_credit = [group for part in self.credit.parts for group in part.parameter_groups()]
         of_user = [weight for weight in self.user_modules.parameters() if weight.requires_grad]

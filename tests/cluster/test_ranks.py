@@ -9,6 +9,7 @@ import torch
 
 from captionrl.networks.decoders import DECODERS, Decoder
 from captionrl.policies import Samples
+from captionrl.pretrained.loading import transformer_layers
 from datamodules import datamodule
 from datamodules.features.store import FeatureStore
 from lightning_modules.base import StageModule
@@ -52,6 +53,35 @@ def test_the_gradient_on_two_ranks_is_that_of_one_process(train, tmp_path):
         for rank in (0, 1):
             shared = torch.load(tmp_path / "gradients2" / f"{path.stem}.{rank}")
             torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
+
+
+def record_frozen_bytes(folder, rank):
+    """Also makes captions end at different steps on the two ranks."""
+    on_train_start = StageModule.on_train_start
+
+    def record(module):
+        on_train_start(module)
+        layers = transformer_layers(module.policy)
+        frozen = [weight for layer in layers for weight in layer.parameters() if not weight.requires_grad]
+        held = sum((weight.to_local() if hasattr(weight, "to_local") else weight).numel() for weight in frozen)
+        (folder / f"{rank}").write_text(str(held))
+        module.policy.ban[module.tokenizer.end_token] = 5.0
+
+    folder.mkdir(exist_ok=True)
+    StageModule.on_train_start = record
+
+
+def test_fsdp_halves_the_frozen_layers_and_trains_as_ddp_does(train, tmp_path):
+    keys = ["rl-vlm", "trainer.max_steps=2", "kl=0.1", "max_length=8", "beam_size=2"]
+    keys += ["baseline=greedy", "entropy=0.1", "monitor=distinct", "vlm-xe.gradient_checkpointing=true"]
+    done = {}
+    for strategy in ("ddp", "fsdp"):
+        prepare = [partial(record_frozen_bytes, tmp_path / f"held-{strategy}"), small_evaluation_batches]
+        done[strategy] = train(*keys, f"trainer.strategy={strategy}", runs=strategy, ranks=2, prepare=prepare).wait()
+    assert 2 * int((tmp_path / "held-fsdp/1").read_text()) == int((tmp_path / "held-ddp/1").read_text())
+    for stage in ("vlm-xe", "rl-vlm"):
+        assert_same_stage(done["fsdp"].folders[stage], done["ddp"].folders[stage])
+    assert "with LoRA" in train("pretrain-xe", "trainer.strategy=fsdp", ranks=2).wait(1).errors
 
 
 def small_evaluation_batches(_):

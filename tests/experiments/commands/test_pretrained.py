@@ -1,6 +1,7 @@
 """The recipes for a pretrained model, through every command, on the tiny one."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,3 +81,20 @@ def test_a_models_folder_counts_by_its_contents(tiny, tmp_path, command):
 def test_a_mistake_is_named(tiny, recipe, keys, message):
     with pytest.raises(UserError, match=message):
         train(recipe, tiny | keys)
+
+
+def test_the_plan_says_what_the_features_will_take(command, tmp_path):
+    keys = {"size": "tiny", "cache_dir": tmp_path / "cache", "runs_dir": tmp_path / "runs", "trainer.max_steps": 1}
+    before = command("train", "vlm-xe", "--plan", "--json", **keys).json
+    (needed,) = before["features"]
+    assert command("ablate", "pretrained", "--plan", "--json", rows="xe", **keys).json["features"] == [needed]
+    assert "64 images" in command("train", "vlm-xe", "--plan", **keys).out and not (tmp_path / "runs").exists()
+    trained = train("vlm-xe", keys)
+    assert before["stages"] == [{"name": "vlm-xe", "dir": str(trained.dir), "trained": False}]
+    assert needed["bytes"] == sum(file.stat().st_size for file in Path(needed["store"]).glob("*.f16"))
+    after = command("train", "rl-vlm", "--plan", "--json", **keys).json
+    assert [stage["trained"] for stage in after["stages"]] == [True, False] and not after["features"]
+
+
+def test_a_stage_of_no_steps_is_the_untuned_model(run, tiny):
+    assert train("vlm-xe", tiny | {"trainer.max_steps": 0}).val == evaluate(run, {"split": "val", "untuned": True})
