@@ -14,6 +14,7 @@ from captionrl.metrics.modules import CaptionScores, ImageValues
 from captionrl.metrics.scores import DIAGNOSTIC_NAMES, SCORE_NAMES, parse_metrics, split_metrics
 from captionrl.metrics.user_metrics import metric_name
 from captionrl.policies import Policy
+from captionrl.runtime.ranks import sum_over_ranks
 from datamodules.batch import Batch
 from lightning_modules.base import ModuleSettings, StageModule
 
@@ -68,11 +69,18 @@ class CaptioningModule(StageModule):
         return policy
 
     def policies(self) -> list[Policy]:
-        """The policy, and any copy of it that is no submodule."""
+        """The policy, and any copies of it."""
         return [self.policy]
 
     def caption(self, batch: Batch, settings: DecodeSettings) -> Tensor:  # (B, T)
         return decode(self.policy, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
+
+    def xe_loss(self, batch: Batch, smoothing: float = 0.0, scheduled_sampling: float = 0.0) -> Tensor:
+        """Per token of the whole batch, so that ranks with longer captions count for more, as in one process."""
+        targets = self.tokenizer.encode_references(batch.texts, batch.references)
+        log_probs = self.policy.score_references(batch.features, targets, smoothing, scheduled_sampling)
+        token_count = sum_over_ranks((targets != self.tokenizer.padding).sum())
+        return -log_probs.sum() * self.trainer.world_size / token_count
 
     def predict_step(self, batch: Batch, _: int) -> list[dict[str, Any]]:
         """In the layout of COCO's results files."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from captionrl.runtime.ranks import sum_over_ranks
 from captionrl.runtime.settings import require_range
 from datamodules.batch import Batch
 from lightning_modules.base import StepOutput
@@ -24,10 +23,6 @@ class XeModule(CaptioningModule):
     settings: XeSettings
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
-        targets = self.tokenizer.encode_references(batch.texts, batch.references)
-        smoothing, scheduled_sampling = self.settings.label_smoothing, self.settings.scheduled_sampling * self.progress
-        log_probs = self.policy.score_references(batch.features, targets, smoothing, scheduled_sampling)
-        # Per token of the whole batch, so that ranks with longer captions count for more, as in one process.
-        token_count = sum_over_ranks((targets != self.tokenizer.padding).sum())
-        loss = -log_probs.sum() * self.trainer.world_size / token_count
+        scheduled_sampling = self.settings.scheduled_sampling * self.progress
+        loss = self.xe_loss(batch, self.settings.label_smoothing, scheduled_sampling)
         return {"loss": loss, "curves": {"loss/xe": loss.detach()}}

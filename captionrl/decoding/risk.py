@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from captionrl.decoding.repeats import NO_RULE, RepeatRule
 from captionrl.features import Features, Level, device_of, image_count
 from captionrl.metrics.cider import cider_d
 from captionrl.metrics.ngrams import MAX_ORDER
 from captionrl.networks.rows import ActiveCaptions, State, select
-from captionrl.policies import Policy
+from captionrl.policies import Distribution, Policy
 from captionrl.policies.sampling import unroll
 from captionrl.text.special import SPECIAL_TOKENS
 
@@ -19,7 +20,7 @@ WORD_PAIRS_AT_ONCE = 4_000_000
 
 
 def fixed_samples(
-    policy: Policy, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+    policy: Policy, features: Features, per_image: int, max_length: int, distribution: Distribution, seed: int
 ) -> Tensor:
     """(B, S, max_length) samples that follow from the image and the seed, whatever else is in the batch."""
     images, at_once = image_count(features), max(1, SAMPLES_AT_ONCE // per_image)
@@ -30,13 +31,13 @@ def fixed_samples(
             name: Level(vectors[some], mask if mask is None else mask[some])
             for name, (vectors, mask) in features.items()
         }
-        tokens = _gumbel_samples(policy, part, per_image, max_length, temperature, seed)
+        tokens = _gumbel_samples(policy, part, per_image, max_length, distribution, seed)
         samples[some, :, : tokens.shape[1]] = tokens.unflatten(0, (-1, per_image))
     return samples
 
 
 def _gumbel_samples(
-    policy: Policy, features: Features, per_image: int, max_length: int, temperature: float, seed: int
+    policy: Policy, features: Features, per_image: int, max_length: int, distribution: Distribution, seed: int
 ) -> Tensor:
     """Gumbel-max sampling, with the same noise for every image. Samples with the same prefix share a row.
 
@@ -55,8 +56,11 @@ def _gumbel_samples(
         step = policy.step(memory, ActiveCaptions.at(slots, per_image), keys % vocabulary, parents)
         prefix_state = step.state
         noise = torch.rand(per_image, vocabulary, generator=generator).to(device).log_().neg_().log_()
-        logits = policy.logits(step.output).index_select(0, prefix)
-        return logits.sub_(noise.index_select(0, rows.slot % per_image), alpha=temperature).max(1).indices, (prefix,)
+        logits = policy.logits(step.output)
+        if distribution.truncates:
+            logits = logits.masked_fill(distribution.log_probs(logits).isinf(), -torch.inf)
+        noise = noise.index_select(0, rows.slot % per_image)
+        return logits.index_select(0, prefix).sub_(noise, alpha=distribution.temperature).max(1).indices, (prefix,)
 
     rows = ActiveCaptions.every(len(images), per_image, device)
     return unroll(next_words, select, policy.tokenizer, rows, (rows.image,), max_length)
@@ -80,11 +84,13 @@ class RankIdf:
         return following.cumsum(0).clamp_max_(math.log(self.vocabulary))
 
 
-def by_risk(searched: Tensor, samples: Tensor, policy: Policy) -> Tensor:
+def by_risk(searched: Tensor, samples: Tensor, policy: Policy, repeats: RepeatRule = NO_RULE) -> Tensor:
     """(B, K + S, T): the (B, K, T) searched captions and the (B, S, T) samples, best first. Ties go to the searched."""
     candidates, idf = torch.cat([searched, samples], 1), RankIdf(policy.shapes.vocabulary)
     words = map(policy.tokenizer.word_ids, candidates)
     gains = torch.stack([expected_cider(of_image, samples.shape[1], idf) for of_image in words])
+    if repeats:  # a sample that breaks the rule still stands in for a reference, but is not chosen
+        gains[repeats.is_broken(candidates.flatten(0, 1), policy.tokenizer.padding).view_as(gains)] = -torch.inf
     return candidates.take_along_dim(gains.argsort(dim=1, descending=True, stable=True)[..., None], 1)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from captionrl.decoding.repeats import NO_RULE, History, RepeatRule
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions, State, select
@@ -20,24 +21,33 @@ class Choices(NamedTuple):
     state: Any
 
 
+class SearchState(NamedTuple):
+    policy: Any
+    history: History | None  # from the first step on, if repeats are banned
+
+
 class PolicySearch:
     """Scores a token by log π."""
 
     highest_score = 0.0  # that any token can get
 
-    def __init__(self, policy: Policy, features: Features) -> None:
+    def __init__(self, policy: Policy, features: Features, repeats: RepeatRule = NO_RULE) -> None:
         self.policy, self.tokenizer, self.memory = policy, policy.tokenizer, policy.encode(features)
-        self.images, self.device = image_count(features), device_of(features)
+        self.images, self.device, self.repeats = image_count(features), device_of(features), repeats
 
     def start(self, rows: ActiveCaptions) -> Any:
-        return self.policy.start(self.memory, rows)
+        return SearchState(self.policy.start(self.memory, rows), None)
 
     def reorder(self, state: Any, index: Tensor) -> Any:
-        return self.policy.reorder(state, index)
+        return SearchState(self.policy.reorder(state.policy, index), state.history and state.history.of_rows(index))
 
-    def log_probs(self, rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
-        step = self.policy.step(self.memory, rows, tokens, state)
-        return self.policy.logits(step.output).log_softmax(1), step.state
+    def log_probs(self, rows: ActiveCaptions, tokens: Tensor, state: SearchState) -> tuple[Tensor, SearchState]:
+        step = self.policy.step(self.memory, rows, tokens, state.policy)
+        log_probs = self.policy.logits(step.output).log_softmax(1)
+        if not self.repeats:
+            return log_probs, SearchState(step.state, None)
+        history = state.history.extended(tokens) if state.history else History.empty(len(tokens), tokens.device)
+        return self.repeats.ban_(log_probs, history), SearchState(step.state, history)
 
     def best(self, rows: ActiveCaptions, tokens: Tensor, state: Any, k: int) -> Choices:
         """Each row's k best next tokens."""
@@ -54,8 +64,15 @@ class LookaheadState(NamedTuple):
 class LookaheadSearch(PolicySearch):
     """Scores a token by β·log π(w) + (1 − β)·c(prefix + w)."""
 
-    def __init__(self, policy: Policy, features: Features, sentence_policy: EmbeddingNetwork, beta: float) -> None:
-        super().__init__(policy, features)
+    def __init__(
+        self,
+        policy: Policy,
+        features: Features,
+        sentence_policy: EmbeddingNetwork,
+        beta: float,
+        repeats: RepeatRule = NO_RULE,
+    ) -> None:
+        super().__init__(policy, features, repeats)
         self.sentence_policy, self.beta, self.highest_score = sentence_policy, beta, 1 - beta
         self.embedded_images = sentence_policy.embed_images(features)
 

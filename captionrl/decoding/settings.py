@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from captionrl.decoding.repeats import RepeatRule
 from captionrl.errors import UserError, unknown
+from captionrl.policies import Distribution
 from captionrl.runtime.settings import require_range
 
 LENGTH_LIMIT = 1024
@@ -21,10 +23,14 @@ class DecodeSettings:
     diversity: float = 0.5  # what a group pays for a word that an earlier one took at the same step
     risk_samples: int = 0  # minimum risk: choose the caption that agrees best with this many samples
     risk_seed: int = 0
-    temperature: float = 1.0  # of sample and risk_samples
+    temperature: float = 1.0  # these three shape the samples of sample and risk_samples
+    top_k: int | None = None
+    top_p: float | None = None
+    no_repeat_ngram: int | None = None  # no run of this many tokens occurs twice; 0 is off
+    allow_doubling: bool = True  # a word or phrase may directly follow itself; training sets it
 
     def __post_init__(self) -> None:
-        for name in ("beam_size", "max_length", "beam_groups", "risk_samples", "risk_seed"):
+        for name in ("beam_size", "max_length", "beam_groups", "risk_samples", "risk_seed", "top_k", "no_repeat_ngram"):
             if not isinstance(value := getattr(self, name), int | None):
                 raise UserError(f"{name} must be a whole number, not {value!r}.")
         require_range(self, "beam_size", "beam_groups", low=1, high=100)
@@ -34,7 +40,8 @@ class DecodeSettings:
         require_range(self, "diversity", low=0, high=1000)
         require_range(self, "risk_samples", low=0, high=1024)
         require_range(self, "risk_seed", low=0, high=2**32 - 1)
-        require_range(self, "temperature", low=0.01, high=100)
+        require_range(self, "no_repeat_ngram", low=0)
+        self.distribution()
         if self.sample and self.beam_size > 1:
             raise UserError("sample=true does not go with a beam. Set beam_size=1.")
         if self.sample and self.risk_samples:
@@ -46,6 +53,12 @@ class DecodeSettings:
         for name, needed in _idle(vars(self)).items():
             if getattr(self, name) != getattr(DecodeSettings, name):
                 raise UserError(f"{name} has no effect without {needed}.")
+
+    def distribution(self) -> Distribution:
+        return Distribution(self.temperature, self.top_k, self.top_p)
+
+    def repeat_rule(self) -> RepeatRule:
+        return RepeatRule(self.no_repeat_ngram, in_a_row=not self.allow_doubling)
 
     def changed(self, changes: Mapping[str, Any]) -> DecodeSettings:
         """With a user's changes. Switching a method off takes the settings that belong to it along."""
@@ -69,5 +82,5 @@ def _idle(values: Mapping[str, Any]) -> dict[str, str]:
     if not values["risk_samples"]:
         idle["risk_seed"] = "risk_samples"
         if not values["sample"]:
-            idle["temperature"] = "sample=true or risk_samples"
+            idle |= dict.fromkeys(("temperature", "top_k", "top_p"), "sample=true or risk_samples")
     return idle

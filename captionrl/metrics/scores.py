@@ -25,7 +25,7 @@ SAME_REFERENCES_NOTE = (
     "it weighs words by how rare they are among the images scored."
 )
 
-DIAGNOSTIC_NAMES = ("length", "distinct", "bad-endings")
+DIAGNOSTIC_NAMES = ("length", "distinct", "bad-endings", "repeats")
 SCORE_NAMES = {
     "bleu": BLEU_NAMES,
     "meteor": ("METEOR",),

@@ -12,7 +12,7 @@ from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
 # A name that ends in "*" stands for every curve that starts with it, so users' own rewards appear too.
 SECTIONS = {
     "Validation": ["val/CIDEr", *(f"val/BLEU-{order}" for order in (4, 3, 2, 1)), "val/ROUGE-L"],
-    "Validation captions": ["val/length", "val/distinct", "val/bad-endings"],
+    "Validation captions": ["val/length", "val/distinct", "val/bad-endings", "val/repeats"],
     "Retrieval": ["val/recall", "val/text-to-image*", "val/image-to-text*", "val/text-to-text*"],
     "Rewards": ["reward/*", "rl/reward", "rl/baseline", "rl/advantage", "rl/kl"],
     "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],

@@ -10,7 +10,7 @@ lazy from experiments.scoring import FileScores
 lazy from experiments.training.builder import own_decoder  # `captionrl score` has no use for Lightning
 lazy from experiments.training.runner import Outcome
 
-TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-endings")
+TRAINING_COLUMNS = ("BLEU-4", "ROUGE-L", "CIDEr", "length", "distinct", "bad-endings", "repeats")
 EXAMPLES_SHOWN = 4
 
 

@@ -52,10 +52,12 @@ class StageConfig(DataSettings, ModuleSettings):
 
 @dataclass
 class CaptionerConfig(StageConfig, CaptioningSettings):
-    beam_size: int = 1  # these four hold in validation, and for the saved model
+    beam_size: int = 1  # these six hold in validation, and for the saved model
     max_length: int | None = None
     risk_samples: int | None = None
     temperature: float | None = None
+    no_repeat_ngram: int | None = None
+    allow_doubling: bool | None = None  # by default, only where a token may be less than a word
     gradient_checkpointing: bool = False  # a pretrained model computes its layers twice, to need less memory
 
     def __post_init__(self) -> None:
@@ -63,10 +65,13 @@ class CaptionerConfig(StageConfig, CaptioningSettings):
         self.decoding(None)
         self.monitored()
 
-    def decoding(self, usual_length: int | None, beta: float = 1.0) -> DecodeSettings:
-        risk = {name: value for name in ("risk_samples", "temperature") if (value := getattr(self, name)) is not None}
-        length = usual_length if self.max_length is None else self.max_length
-        return DecodeSettings(self.beam_size, beta, max_length=length, **risk)
+    def decoding(self, usual_length: int | None, beta: float = 1.0, whole_words: bool = False) -> DecodeSettings:
+        """Digits, pieces of words and Chinese characters are often doubled by right, and `whole_words` hardly ever."""
+        settings: dict[str, Any] = {"max_length": usual_length, "allow_doubling": not whole_words}
+        for name in (*settings, "risk_samples", "temperature", "no_repeat_ngram"):
+            if (value := getattr(self, name)) is not None:
+                settings[name] = value
+        return DecodeSettings(self.beam_size, beta, **settings)
 
 
 @dataclass

@@ -26,6 +26,10 @@ class ModelKeys:
     risk_samples: int | None = None
     risk_seed: int | None = None
     temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    no_repeat_ngram: int | None = None
+    allow_doubling: bool | None = None
     seed: int = 0  # for sample=true
     ensemble: str | None = None  # more runs, joined by commas
     decoder: str | None = None  # file.py:Class, for a model with a decoder of your own

@@ -18,6 +18,7 @@ from captionrl.networks.base import Network
 from captionrl.networks.decoders import Decoder, DecoderSettings, find_decoder, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.layers import calibrate
+from captionrl.policies import Policy
 from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.plugins.parts import is_users
 from datamodules.annotations.entries import count, first_few
@@ -88,7 +89,11 @@ class Builder:
             for text in self.data.images[image].captions
         ]
         length = min(LENGTH_LIMIT, decoder.tokenizer.usual_length(texts, self.data.corpus.max_length))
-        return XeModule(self._model({"decoder": decoder}, config.decoding(length)), config), datamodule
+        decode = config.decoding(length, whole_words=self._has_whole_words(decoder))
+        return XeModule(self._model({"decoder": decoder}, decode), config), datamodule
+
+    def _has_whole_words(self, policy: Policy) -> bool:
+        return isinstance(policy, Decoder) and not self.data.corpus.vocabulary.by_character
 
     def _decoder_settings(self, config: XeConfig) -> DecoderSettings:
         """A pretrained model's also name its base model, which a checkpoint does not hold."""
@@ -119,7 +124,7 @@ class Builder:
                 networks[name].start_neutral()
         assert start.decode is not None
         beta = config.sentence_policy.beta if config.sentence_policy else 1.0
-        decode = config.decoding(start.decode.max_length, beta)
+        decode = config.decoding(start.decode.max_length, beta, self._has_whole_words(decoder))
         module = RlModule(self._model(networks, decode), config)
         module.use_data(datamodule, rewards)
         return module, datamodule

@@ -32,6 +32,7 @@ from lightning_modules.captioning import CaptioningModule
 from lightning_modules.embedding import EmbeddingModule
 from lightning_modules.rl.module import RlModule
 from lightning_modules.rl.ren import RenCredit
+from lightning_modules.rl.ren_eq18 import Eq18RenCredit
 from lightning_modules.rl.sample_curves import SampleCurves
 from lightning_modules.rl.sentence_policy import SentencePolicyCredit
 from lightning_modules.xe import XeModule
@@ -49,7 +50,7 @@ ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     PRETRAINED: (PretrainedPolicy,),
     "weight_averaging": (WeightAveraging,),
     "sentence_policy": (SentencePolicyCredit,),
-    "ren": (RenCredit,),
+    "ren": (RenCredit, Eq18RenCredit),
     "entropy": (Regularisers,),
     "kl": (Regularisers,),
 }
@@ -65,7 +66,7 @@ NEVER = (
         Encoder,
         make_encoder,
     ),  # storage, and what fills the store
-    *(Builder.input, Builder._model),  # they load, check and label checkpoints
+    *(Builder.input, Builder._model, Builder._refuse_leak),  # they load, check and label checkpoints
     *(StageModule.load_from_checkpoint, read_checkpoint, UserMetric, ImageValues),
     *(blamed, find_part, make_part, outlast_sigterm, worker_start_method),
 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from captionrl.policies import Policy
 from lightning_modules.rl.ren import RenCredit
+from lightning_modules.rl.ren_eq18 import Eq18RenCredit
 from lightning_modules.rl.sentence_policy import SentencePolicyCredit
 from lightning_modules.rl.settings import RlSettings
 from rewards.credit.base import CreditPart
@@ -19,8 +20,10 @@ def credit_parts(settings: RlSettings, networks: Mapping[str, Any], frozen: Poli
         reward_name = next((name for name, use, _ in settings.reward_terms() if use == VISION_LANGUAGE), None)
         yield SentencePolicyCredit(networks["sentence_policy"], settings.sentence_policy, reward_name)
     yield WordRewardCredit()
-    if settings.ren:
-        yield RenCredit(networks["ren"], settings.ren)
+    if settings.ren and settings.ren.as_in_paper:
+        yield Eq18RenCredit(networks["ren"], settings.ren)
+    elif settings.ren:
+        yield RenCredit(networks["ren"], settings.ren, networks["decoder"], settings.sampling)
     if settings.credit != EVEN:
         yield UserCredit(settings.credit, settings.credit_options)
     if settings.entropy or settings.kl:  # last, so that no other part rescales them

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from captionrl.errors import unknown
 from captionrl.networks.reader import ReaderSettings
 from captionrl.runtime.settings import require_range
+
+EXACT, EQ_18 = "exact", "eq18"
 
 
 @dataclass
@@ -32,9 +35,18 @@ class SentencePolicySettings(AuxiliarySettings):
 
 @dataclass
 class RenSettings(AuxiliarySettings):
+    estimator: str = EXACT  # of the gradient that trains REN
     gamma: float = 15.0
-    lr: float = 1e-4  # of plain SGD: Adam would cancel γ
-    printed: bool = False  # Eq. 16 as printed
+    lr: float = 1e-4  # times γ; of Adam, or of plain SGD with Eq. 18
+    decay: float = 0.9  # of the trailing average of the policy, which the exact gradient needs
+    printed: bool = False  # Eq. 16 as printed, which also switches to Eq. 18
 
     def __post_init__(self) -> None:
         require_range(self, "gamma", "lr", low=0)
+        require_range(self, "decay", low=0.1, high=0.9999)
+        if self.estimator not in (EXACT, EQ_18):
+            raise unknown("ren.estimator", self.estimator, (EXACT, EQ_18))
+
+    @property
+    def as_in_paper(self) -> bool:
+        return self.estimator == EQ_18 or self.printed

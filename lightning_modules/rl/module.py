@@ -1,5 +1,7 @@
 """The RL update. A method is a choice of rewards, baseline, credit parts and objective."""
 
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from lightning_modules.base import StepOutput
 from lightning_modules.captioning import CaptioningModule
 from lightning_modules.rl.baselines import Baseline
 from lightning_modules.rl.credit_parts import credit_parts
-from lightning_modules.rl.objectives import Experience, Objective
+from lightning_modules.rl.objectives import DPO, Experience, Objective
 from lightning_modules.rl.rivals import BatchRivals, FrozenCaptions
 from lightning_modules.rl.sample_curves import SampleCurves
 from lightning_modules.rl.settings import REWARD, RlSettings
@@ -40,24 +42,59 @@ class RlModule(CaptioningModule):
         frozen = self.policy.frozen() if settings.needs_frozen_policy else None
         self.frozen_captions = FrozenCaptions(frozen, DecodeSettings(max_length=self.max_length))
         self.credit = CreditChain(list(credit_parts(settings, model.networks, frozen)))
-        self.baseline = Baseline(settings.baseline, settings.baseline_options, self.credit.rewards_with_own_baseline)
+        self.credit_modules = nn.ModuleList(module for part in self.credit.parts for module in part.kept_modules())
+        baseline = ("none", {}) if settings.objective == DPO else (settings.baseline, settings.baseline_options)
+        self.baseline = Baseline(*baseline, self.credit.rewards_with_own_baseline)
         self.objective = Objective(settings.objective, settings.objective_options)
+        if self.objective.epochs > 1 and settings.sample_dropout:
+            raise UserError("objective.epochs above 1 would count dropout's noise as change. Set sample_dropout=false.")
         self.rewards = RewardMix({})
         self.user_modules = self._collect_user_modules()
         self.sample_curves = SampleCurves(model.vocabulary)
         self.policy.train(settings.sample_dropout)
         self._step_curves: dict[str, Tensor] = {}
+        self._experience: Experience | None = None  # the latest, if the objective updates on it several times
+        self._is_repeating = False
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
+        if self._is_repeating:
+            return self._repeat_step(batch)
         rollout = self.collect(batch)
         rewards = self.rewards(rollout)
         caption_advantages = self.baseline(rewards, self.baseline_rewards(batch))  # (B, S)
         credit = self.credit(rollout, rewards, caption_advantages)  # its advantages are (B, S, T)
-        losses = credit.losses | {"policy": self.objective(Experience(rollout, rewards, credit.advantages))}
+        experience = self._make_experience(rollout, rewards, credit.advantages)
+        losses = credit.losses | {"policy": self.objective(experience)}
 
         self._step_curves = self._curves(rollout, rewards, losses, credit.curves)
-        loss = torch.stack(list(losses.values())).sum()
-        return {"loss": loss * self.rank_weight(batch), "curves": self._step_curves}
+        return self._output(batch, torch.stack(list(losses.values())).sum())
+
+    def _make_experience(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Experience:
+        @cache
+        def starting_log_probs() -> Tensor:
+            assert self.frozen_captions.policy is not None
+            return self.frozen_captions.policy.score(rollout.features, rollout.policy_tokens, self.settings.sampling)
+
+        assert rollout.log_probs is not None
+        experience = Experience(rollout, rewards, advantages.detach(), rollout.log_probs, starting_log_probs)
+        self._experience = experience if self.objective.epochs > 1 else None
+        return experience
+
+    def _repeat_step(self, batch: Batch) -> StepOutput:
+        """Another update on the latest rollout, with the same advantages."""
+        assert self._experience is not None
+        log_probs = self.policy.score(batch.features, self._experience.rollout.policy_tokens, self.settings.sampling)
+        # DDP waits for a gradient of each weight, also of those that learn only in a rollout's first update.
+        idle = sum(0 * weight.sum() for weight in self._credit_weights())
+        return self._output(batch, self.objective(replace(self._experience, log_probs=log_probs)) + idle)
+
+    def _output(self, batch: Batch, loss: Tensor) -> StepOutput:
+        loss = loss * self.rank_weight(batch)
+        if self.settings.xe_weight:
+            xe_loss = self.xe_loss(batch)
+            self._step_curves.setdefault("loss/xe", xe_loss.detach())
+            loss = loss + self.settings.xe_weight * xe_loss
+        return {"loss": loss, "curves": self._step_curves}
 
     def collect(self, batch: Batch) -> Rollout:
         """Sample captions, and keep their log-probabilities for the gradient."""
@@ -69,14 +106,30 @@ class RlModule(CaptioningModule):
         return BatchRivals(self, self.frozen_captions, self.rewards, self.tokenizer, batch)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
+        for epoch in range(self.objective.epochs):  # each call runs `training_step` and the backward pass
+            self._is_repeating = epoch > 0
+            super().optimizer_step(*args, **kwargs)
+        self._is_repeating, self._experience = False, None
         for part in self.credit.parts:
             with self.trainer.precision_plugin.forward_context():
                 curves = part.after_update(self.baseline_rewards)
             self._step_curves.update(curves)  # in place, since `training_step` has already returned this dictionary
 
+    def on_before_optimizer_step(self, _: Any) -> None:
+        for weight in self._credit_weights() if self._is_repeating else ():
+            weight.grad = None  # or Adam's momentum would move it
+
+    def _credit_weights(self) -> list[Tensor]:
+        of_user = [part.function for part in self.credit.parts if isinstance(part, UserCredit)]
+        weights = [
+            weight for part in self.credit.parts for group in part.parameter_groups() for weight in group["params"]
+        ]
+        weights += [weight for part in of_user if isinstance(part, nn.Module) for weight in part.parameters()]
+        return [weight for weight in weights if weight.requires_grad]
+
     def policies(self) -> list[Policy]:
-        return [policy for policy in (self.policy, self.frozen_captions.policy) if policy]
+        copies = (self.frozen_captions.policy, *self.credit_modules)
+        return [self.policy, *(copy for copy in copies if isinstance(copy, Policy))]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         of_credit = [group for part in self.credit.parts for group in part.parameter_groups()]
@@ -126,6 +179,8 @@ class RlModule(CaptioningModule):
         frozen.load_state_dict(start["networks"]["decoder"]["weights"])
 
     def setup(self, stage: str) -> None:
+        if self.objective.epochs > 1 and self.trainer.accumulate_grad_batches > 1:
+            raise UserError("objective.epochs above 1 does not go with accumulated batches. Raise batch_size instead.")
         data = getattr(self.trainer, "datamodule", None)
         if not self.rewards.terms:  # it was loaded from a checkpoint
             if stage == "fit":

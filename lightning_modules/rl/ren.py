@@ -1,72 +1,72 @@
-"""REN as a credit part (Wu et al. Eq. 16 and 18): it weights each word, and learns from what the update gained.
+"""REN as a credit part, trained by the exact gradient of its objective, which is the reward after the update.
 
-Where it departs from the paper (docs/methods/ren.md gives the reasons in full):
-- Eq. 16 would reward samples that are worse than the baseline, so a word gets (R − b)·(1 + W_t).
-- Eq. 18 needs a distribution of the weights, which the paper does not give: W = sigmoid(z), z ~ N(μ, σ²).
+To first order, a word's weight changes that reward by A·⟨u, ∇ log π(w)⟩, where u is the direction in which the reward
+rises. The policy's recent movement gives u, from other batches. The inner product is then log π(w) now, less log π(w)
+under a trailing average of the weights. docs/methods/ren.md compares this with the paper's Eq. 18.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from captionrl.networks.base import evaluating
 from captionrl.networks.ren import RevaluationNetwork
+from captionrl.policies import Distribution, Policy
 from captionrl.runtime.ranks import sum_over_ranks
-from datamodules.batch import Batch
 from lightning_modules.rl.credit_settings import RenSettings
-from lightning_modules.rl.objectives import policy_loss
-from rewards.credit.base import Credit, CreditPart, Rivals
+from rewards.credit.base import Credit, CreditPart
 from rewards.mix import Rewards
 from rewards.rollout import Rollout
 
-SIGMA = 0.5
-
 
 class RenCredit(CreditPart):
-    """REN is frozen outside `after_update`, so Lightning and DDP see one optimiser and no unused parameters."""
+    def __init__(self, ren: RevaluationNetwork, settings: RenSettings, policy: Policy, sampling: Distribution) -> None:
+        self.ren, self.settings, self.policy, self.sampling = ren.requires_grad_(True), settings, policy, sampling
+        self.trailing = policy.frozen()
 
-    def __init__(self, ren: RevaluationNetwork, settings: RenSettings) -> None:
-        self.ren, self.settings = ren.requires_grad_(False), settings
-        self.pending: list[tuple[Rollout, Tensor]] = []  # each with its draws of z; several when gradients accumulate
+    def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
+        mask = rollout.mask
+        raw = self.ren(rollout.tokenizer.reader_ids(rollout.policy_tokens)).sigmoid()
+        weights = normalised(raw, mask)
+        loss = ren_loss(weights, advantages * self._recent_change(rollout), mask)
+        spread, mean = torch.std_mean(raw.detach()[mask], correction=0)
+        return Credit(advantages * weights.detach(), {"ren": loss}, {"ren/weight": mean, "ren/spread": spread})
 
     @torch.no_grad()
-    def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
-        means = self._means(rollout)
-        draws = means + SIGMA * torch.randn_like(means)
-        self.pending.append((rollout, draws))
-        spread, mean = torch.std_mean(means[rollout.mask].sigmoid(), correction=0)  # without the noise of the draw
-        weighted = word_advantages(advantages, rewards.total, draws.sigmoid(), self.settings.printed)
-        return Credit(weighted, curves={"ren/weight": mean, "ren/spread": spread})
+    def _recent_change(self, rollout: Rollout) -> Tensor:
+        """(B, S, T). Dropout is off, since its noise favoured the words that were drawn."""
+        scored, now = (rollout.features, rollout.policy_tokens, self.sampling), rollout.log_probs
+        has_dropout = self.policy.training
+        with evaluating(self.policy, self.trailing):
+            return (self.policy.score(*scored) if has_dropout or now is None else now) - self.trailing.score(*scored)
 
-    def _means(self, rollout: Rollout) -> Tensor:
-        return self.ren(rollout.tokenizer.reader_ids(rollout.policy_tokens))
+    def parameter_groups(self) -> Iterator[dict[str, Any]]:
+        """Adam cancels a factor on the loss, so γ scales the rate."""
+        yield {"params": list(self.ren.parameters()), "lr": self.settings.gamma * self.settings.lr}
 
-    def after_update(self, rivals_of: Callable[[Batch], Rivals]) -> dict[str, Tensor]:
-        """One SGD step on the weights that were drawn since the last one."""
-        pending, self.pending = self.pending, []
-        all_rivals = [rivals_of(rollout.batch) for rollout, _ in pending]
-        gains = [rivals.greedy() - rivals.frozen() for rivals in all_rivals]  # R⁺ − b: updated against frozen policy
-        parameters = list(self.ren.requires_grad_(True).parameters())
-        with torch.enable_grad(), torch.autocast(parameters[0].device.type, enabled=False):
-            losses = [
-                ren_loss(self._means(rollout), draws, rollout.mask, gain, self.settings.gamma)
-                for (rollout, draws), gain in zip(pending, gains, strict=True)
-            ]
-            loss = torch.stack(losses).mean()
-            batch = pending[0][0].batch
-            gradients = torch.autograd.grad(loss * len(batch) / batch.global_size, parameters)
-        self.ren.requires_grad_(False)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.sub_(sum_over_ranks(gradient), alpha=self.settings.lr)
-        return {"loss/ren": loss.detach(), "ren/gain": torch.cat(gains).mean()}
+    def kept_modules(self) -> Iterator[nn.Module]:
+        yield self.trailing
+
+    @torch.no_grad()
+    def after_update(self, _: Any) -> dict[str, Tensor]:
+        for average, weight in zip(self.trailing.parameters(), self.policy.parameters(), strict=True):
+            if weight.requires_grad:
+                average.lerp_(weight, 1 - self.settings.decay)
+        return {}
 
 
-def word_advantages(advantages: Tensor, reward: Tensor, weights: Tensor, printed: bool = False) -> Tensor:
-    """(R − b)·(1 + W_t), or Eq. 16 as printed: R·W_t + R − b."""
-    return reward[..., None] * weights + advantages if printed else advantages * (1 + weights)
+def normalised(weights: Tensor, mask: Tensor) -> Tensor:
+    """With a mean of 1 in each caption, and 0 for padding. Otherwise all would just grow, as a higher rate does."""
+    weights = weights.clamp_min(1e-6) * mask
+    return weights * mask.sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
 
 
-def ren_loss(means: Tensor, draws: Tensor, mask: Tensor, gain: Tensor, gamma: float) -> Tensor:
-    """Eq. 18: −γ·(R⁺ − b)·Σ_t log N(z_t; μ_t, σ²), where `gain` is R⁺ − b, as (B, 1)."""
-    log_densities = torch.distributions.Normal(means, SIGMA, validate_args=False).log_prob(draws)
-    return policy_loss(log_densities * mask, gamma * gain[..., None])
+def ren_loss(weights: Tensor, gains: Tensor, mask: Tensor) -> Tensor:
+    """−Σ_t (W_t − 1)·g_t, averaged over the captions: what the weights gain over even credit.
+
+    The gains are scaled to a root mean square of 1, so that REN's pace does not depend on the policy's rate.
+    """
+    squares, tokens = sum_over_ranks(torch.stack([(gains * mask).square().sum(), mask.sum()]))
+    return -((weights - 1) * gains * mask).sum(-1).mean() / (squares / tokens).sqrt().clamp_min(1e-8)

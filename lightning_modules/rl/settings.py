@@ -9,6 +9,7 @@ from captionrl.runtime.plugins.parts import is_users
 from captionrl.runtime.settings import require_range
 from lightning_modules.captioning import CaptioningSettings
 from lightning_modules.rl.credit_settings import RenSettings, SentencePolicySettings
+from lightning_modules.rl.objectives import DPO
 from rewards.credit.user_credit import EVEN
 from rewards.registry import PAPER_REWARDS, RewardSettings
 
@@ -28,6 +29,7 @@ class RlSettings(CaptioningSettings):
     baseline_options: dict[str, Any] = field(default_factory=dict)  # the keys baseline.NAME, and likewise below
     credit_options: dict[str, Any] = field(default_factory=dict)
     objective_options: dict[str, Any] = field(default_factory=dict)
+    xe_weight: float = 0.0  # of the XE loss on the references, beside the objective
     entropy: float = 0.0  # the weight of a bonus for the entropy of whole captions
     kl: float = 0.0  # the weight of a penalty for their KL divergence from the model that the stage started from
     sentence_policy: SentencePolicySettings | None = None
@@ -36,11 +38,16 @@ class RlSettings(CaptioningSettings):
     def __post_init__(self) -> None:
         CaptioningSettings.__post_init__(self)
         require_range(self, "samples", low=1, high=1024)
-        require_range(self, "entropy", "kl", low=0)
+        require_range(self, "xe_weight", "entropy", "kl", low=0)
         if self.kl and self.sample_dropout:
             raise UserError("kl would count the noise of dropout as divergence. Set sample_dropout=false.")
         if self.samples == 1 and self.baseline in NEED_SEVERAL_SAMPLES:
             raise UserError(f"The {self.baseline} baseline compares an image's samples. Set samples=2 or more.")
+        if self.objective == DPO and self.samples == 1:
+            raise UserError("objective=dpo compares an image's samples. Set samples=2 or more.")
+        credit = {"entropy": self.entropy, "kl": self.kl, "ren": self.ren, "credit": self.credit != EVEN}
+        if self.objective == DPO and (idle := [key for key, is_on in credit.items() if is_on]):
+            raise UserError(f"objective=dpo uses no advantages, so {idle[0]} would have no effect. Leave it out.")
 
     def reward_terms(self) -> list[tuple[str, str, RewardSettings]]:
         """Each reward's name, what it uses, and its settings."""
@@ -48,8 +55,10 @@ class RlSettings(CaptioningSettings):
 
     @property
     def needs_frozen_policy(self) -> bool:
-        """A user's own baseline may ask for it."""
-        return bool(self.kl or self.ren) or self.baseline == "frozen" or is_users(self.baseline)
+        """A user's own baseline or objective may ask for it."""
+        by_ren = self.ren is not None and self.ren.as_in_paper
+        by_parts = self.baseline == "frozen" or self.objective == DPO
+        return bool(self.kl) or by_ren or by_parts or is_users(self.baseline) or is_users(self.objective)
 
     @property
     def validates_rewards(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from datamodules.batch import Batch
 from rewards.mix import Rewards
@@ -32,9 +32,8 @@ class Credit:
 
 
 class CreditPart:
-    rewards_with_own_baseline: tuple[
-        str, ...
-    ] = ()  # the terms for which this part is the baseline, in place of the stage's
+    # The terms for which this part is the baseline, in place of the stage's.
+    rewards_with_own_baseline: tuple[str, ...] = ()
 
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
         """`advantages` (B, S, T) are those of the parts before this one."""
@@ -42,6 +41,10 @@ class CreditPart:
 
     def parameter_groups(self) -> Iterator[dict[str, Any]]:
         """What the stage's optimiser trains by this part's losses."""
+        yield from ()
+
+    def kept_modules(self) -> Iterator[nn.Module]:
+        """Its other state, which moves to the device and is saved for a resume."""
         yield from ()
 
     def after_update(self, rivals_of: Callable[[Batch], Rivals]) -> dict[str, Tensor]:

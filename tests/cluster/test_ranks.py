@@ -77,7 +77,9 @@ def test_fsdp_halves_the_frozen_layers_and_trains_as_ddp_does(train, tmp_path):
     done = {}
     for strategy in ("ddp", "fsdp"):
         prepare = [partial(record_frozen_bytes, tmp_path / f"held-{strategy}"), small_evaluation_batches]
-        done[strategy] = train(*keys, f"trainer.strategy={strategy}", runs=strategy, ranks=2, prepare=prepare).wait()
+        # So that DDP too runs the prompt again in the gradient pass, and rounds as FSDP does.
+        own = [f"trainer.strategy={strategy}", f"rl-vlm.gradient_checkpointing={strategy == 'ddp'}"]
+        done[strategy] = train(*keys, *own, runs=strategy, ranks=2, prepare=prepare).wait()
     assert 2 * int((tmp_path / "held-fsdp/1").read_text()) == int((tmp_path / "held-ddp/1").read_text())
     for stage in ("vlm-xe", "rl-vlm"):
         assert_same_stage(done["fsdp"].folders[stage], done["ddp"].folders[stage])

@@ -241,8 +241,8 @@ def test_mlprs_step_is_the_formula(monkeypatch):
     assert_close(parts.gradients(loss, toy.module), parts.gradients(formula, toy.module))
 
 
-def test_rens_step_is_the_formula(monkeypatch):
-    toy = Toy(monkeypatch, baseline="frozen", ren=RenSettings(gamma=15, lr=0.01))
+def test_eq_18s_step_is_the_formula(monkeypatch):
+    toy = Toy(monkeypatch, baseline="frozen", ren=RenSettings(estimator="eq18", gamma=15, lr=0.01))
     tokens, ren = parts.grouped([[[A, B]]]), toy.module.networks["ren"]
     b = toy.reward(parts.trimmed(decode(toy.decoder, toy.batch.features, DecodeSettings(max_length=2))))[0]
     loss = toy.step([A, B])["loss"]

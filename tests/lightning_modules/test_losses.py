@@ -12,7 +12,7 @@ from captionrl.networks.sentence import sentence_hinge
 from lightning_modules.embedding import paraphrases, ranking_loss
 from lightning_modules.rl.baselines import group_normalised, leave_one_out
 from lightning_modules.rl.objectives import policy_loss
-from lightning_modules.rl.ren import ren_loss, word_advantages
+from lightning_modules.rl.ren_eq18 import ren_loss, word_advantages
 from lightning_modules.rl.sentence_policy import guidance_loss, sentence_errors, sentence_policy_loss
 
 CONFIDENCE = [[[0.1, 0.3, 0.5, 0.0]]]  # c_0, c_1, c_2 and padding

@@ -11,15 +11,15 @@ from captionrl.text.special import EOS
 from captionrl.text.tokenizer import tokenize
 from experiments.training.runner import train
 from lightning_modules.rl.credit_settings import RenSettings
-from lightning_modules.rl.ren import RenCredit
+from lightning_modules.rl.ren_eq18 import Eq18RenCredit
 from tests import parts
 from tests.parts import A, B, C, D
 
 
-def test_ren_learns_to_weight_the_word_that_decides_the_reward():
+def test_eq_18_learns_to_weight_the_word_that_decides_the_reward():
     """A toy captioner improves with the credit that word A gets, and loses by credit that is wasted on the others."""
     ren, batch = parts.judge(RevaluationNetwork), parts.batch([[[EOS]]] * 32)
-    credit = RenCredit(ren, RenSettings(gamma=15, lr=0.01))
+    credit = Eq18RenCredit(ren, RenSettings(gamma=15, lr=0.01))
     for _ in range(400):
         tokens = torch.tensor([A, B, C, D])[torch.rand(32, 1, 4).argsort()]
         weights = credit(parts.rollout(tokens, batch), Mock(), torch.ones(tokens.shape)).advantages - 1

@@ -15,6 +15,7 @@ from captionrl.networks.base import Shapes
 from captionrl.networks.decoders import DECODERS, Decoder, DecoderSettings, Step
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions
+from captionrl.policies import Distribution
 from captionrl.policies.sampling import draw
 from captionrl.text.special import BOS, EOS, PAD, UNK
 from tests import parts
@@ -211,7 +212,7 @@ def test_samples_follow_the_tempered_distribution(temperature):
     settings = DecodeSettings(sample=True, max_length=2, temperature=temperature)
     for tokens in (
         decode(decoder, parts.stacked(parts.regions([1]) * 4000), settings),
-        risk.fixed_samples(decoder, one_image(), 4000, 2, temperature, seed=0)[0],
+        risk.fixed_samples(decoder, one_image(), 4000, 2, Distribution(temperature), seed=0)[0],
     ):
         counts = Counter(map(tuple, tokens.tolist()))
         assert {words: counts[words] / 4000 for words in expected} == pytest.approx(expected, abs=0.025)
@@ -221,7 +222,7 @@ def test_samples_follow_the_tempered_distribution(temperature):
 @pytest.mark.parametrize("name", DECODERS)
 def test_samples_that_share_prefixes_are_those_of_their_own_noise(name):
     decoder, features = parts.decoder(name), parts.stacked(parts.regions())
-    tokens = risk.fixed_samples(decoder, features, 16, 4, 0.8, seed=3).flatten(0, 1)
+    tokens = risk.fixed_samples(decoder, features, 16, 4, Distribution(0.8), seed=3).flatten(0, 1)
     search, rows, generator = PolicySearch(decoder, features), ActiveCaptions.every(3, 16, "cpu"), torch.Generator()
     state, words = search.start(rows), torch.full((48,), BOS)
     generator.manual_seed(3)
@@ -253,7 +254,7 @@ def test_minimum_risk_ranks_by_mean_cider_against_the_other_samples(monkeypatch)
     decoder.head.bias[EOS] = -1
     settings = DecodeSettings(2, 0.5, max_length=7, beam_groups=2)
     searched = decode_candidates(decoder, features, settings, guide)
-    samples = risk.fixed_samples(decoder, features, 12, 7, 1.0, seed=0)
+    samples = risk.fixed_samples(decoder, features, 12, 7, Distribution(), seed=0)
     ranked = decode_candidates(decoder, features, settings.changed({"risk_samples": 12}), guide)
     for found, drawn, result in zip(*(map(parts.trimmed, each) for each in (searched, samples, ranked)), strict=True):
         pairs = [(one, drawn) for one in found] + [(one, drawn[:i] + drawn[i + 1 :]) for i, one in enumerate(drawn)]

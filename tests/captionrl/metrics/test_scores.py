@@ -59,7 +59,7 @@ def test_nothing_but_empty_captions():
 
 def test_diagnostics():
     scores = score_captions(["A dog with a", "a cat.", "A cat", ""], [["a pet"]] * 4, metrics=[])
-    assert scores.corpus == {"length": 2.0, "distinct": 0.75, "bad-endings": 0.25}
+    assert scores.corpus == {"length": 2.0, "distinct": 0.75, "bad-endings": 0.25, "repeats": 0.0}
     assert scores.notes == ["Predictions without any word: 1 of 4."]
 
 
