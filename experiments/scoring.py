@@ -10,8 +10,10 @@ from captionrl.errors import UserError, unknown
 from captionrl.metrics.bootstrap import Difference, paired_bootstrap
 from captionrl.metrics.scores import (
     DEFAULT_METRICS,
+    Metric,
     Metrics,
     Scores,
+    files_read_by,
     image_metrics,
     parse_metrics,
     score_captions,
@@ -23,7 +25,6 @@ from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
 from datamodules.records import ImageFiles, ImageRecord
 from experiments.evaluation.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
-lazy from captionrl.metrics.user_metrics import UserMetric
 lazy from experiments.evaluation.clip_scores import (  # text-only metrics should not wait for these slow imports
     ClipScorer,
     find_image_files,
@@ -87,6 +88,7 @@ def score_files(
             _require_all(chosen, second_captions, against, "A comparison needs the same images in both files.")
 
         inputs = [*results_files, *annotations.sources, *(record.path for record in records)]
+        inputs += files_read_by(chosen_metrics)
         score = _scorer(
             chosen, chosen_metrics, _image_files(Path(references_path), annotations.entries, chosen, inputs)
         )
@@ -126,7 +128,7 @@ def _image_files(
 
 
 def _scorer(
-    records: list[ImageRecord], metrics: list[str | UserMetric], find_files: Callable[[], ImageFiles]
+    records: list[ImageRecord], metrics: list[Metric], find_files: Callable[[], ImageFiles]
 ) -> Callable[[dict[int | str, str]], Scores]:
     """Scores captions by image id. CLIP is loaded once, however many files are scored."""
     references = [record.captions for record in records]
@@ -135,7 +137,7 @@ def _scorer(
 
     def score(by_id: dict[int | str, str]) -> Scores:
         captions = [by_id[record.id] for record in records]
-        scores = score_captions(captions, references, text_metrics(metrics))
+        scores = score_captions(captions, references, text_metrics(metrics), [record.id for record in records])
         if clip_scorer:
             scores.add(clip_scorer.score(captions, references, find_files))
         return scores

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.errors import unknown
+from captionrl.errors import UserError, unknown
 from captionrl.metrics import DEFAULT_METRICS, Scores
 from captionrl.metrics.modules import CaptionScores, ImageValues
-from captionrl.metrics.scores import DIAGNOSTIC_NAMES, SCORE_NAMES, parse_metrics, split_metrics
+from captionrl.metrics.scores import DIAGNOSTIC_NAMES, LOWER_IS_BETTER, SCORE_NAMES, parse_metrics, split_metrics
 from captionrl.metrics.user_metrics import metric_name
 from captionrl.policies import Policy
 from captionrl.runtime.ranks import sum_over_ranks
@@ -42,6 +42,10 @@ class CaptioningSettings(ModuleSettings):
         spellings |= {"bleu": "BLEU-4", "rouge": "ROUGE-L"}
         if (name := metric_name(asked).removeprefix("val/").lower()) not in spellings:
             raise unknown("monitor", asked, self.score_names())
+        if spellings[name] in LOWER_IS_BETTER:
+            raise UserError(
+                f"monitor keeps the model with the highest score, and for {spellings[name]} lower is better."
+            )
         return spellings[name]
 
 
@@ -90,7 +94,7 @@ class CaptioningModule(StageModule):
     def validation_step(self, batch: Batch, _: int) -> None:
         tokens = self.caption(batch, self.decoding)
         captions = list(map(self.tokenizer.text, tokens.tolist()))
-        self.caption_scores.update(captions, batch.texts, batch.index)
+        self.caption_scores.update(captions, batch.texts, batch.index, batch.image_ids)
         others = {name: values.flatten().tolist() for name, values in self.other_scores(tokens, batch).items()}
         results = [
             [image, {name: values[row] for name, values in others.items()}]

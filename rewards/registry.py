@@ -15,6 +15,7 @@ from datamodules.records import ImageFiles, require_images
 from rewards.clip import ClipReward
 from rewards.learned import SentenceReward, VisionLanguageReward
 from rewards.mix import RewardMix, Term
+from rewards.objects import ObjectReward
 from rewards.overlap import BleuReward, CiderReward, RougeReward
 from rewards.rollout import Reward
 
@@ -62,6 +63,7 @@ REWARDS = {
     VISION_LANGUAGE: BuiltIn(
         lambda settings, corpus, network: VisionLanguageReward(network), "embedding", "pretrain-embedding"
     ),
+    "objects": BuiltIn(lambda settings, corpus, network, words=None: ObjectReward(words)),
     "sn": BuiltIn(_sn, "sn", "pretrain-sn"),
     "clipscore": BuiltIn(lambda settings, *_: ClipReward(settings.clip(), with_references=False), uses_clip=True),
     "refclipscore": BuiltIn(lambda settings, *_: ClipReward(settings.clip(), with_references=True), uses_clip=True),

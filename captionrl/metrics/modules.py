@@ -75,14 +75,24 @@ class _CaptionMetric(_RowsMetric):
 
     metrics: Metrics
 
-    def update(self, predictions: Sequence[str], references: Sequence[Sequence[str]], images: ImageKeys = None) -> None:
-        """Add one caption for each image. Name the `images`, and the repeats of a distributed sampler count once."""
+    def update(
+        self,
+        predictions: Sequence[str],
+        references: Sequence[Sequence[str]],
+        images: ImageKeys = None,
+        ids: Sequence[int | str] | None = None,
+    ) -> None:
+        """Add one caption for each image. Name the `images`, and the repeats of a distributed sampler count once.
+
+        CHAIR looks up instance annotations by `ids`.
+        """
         check_captions(predictions, references)
-        self._add(images, predictions, list(map(list, references)))
+        self._add(images, predictions, list(map(list, references)), ids or [None] * len(predictions))
 
     def _scores(self, warn: bool = True) -> Scores:
         rows = self._rows()
-        scores = score_captions([row[1] for row in rows], [row[2] for row in rows], self.metrics)
+        predictions, references, ids = ([row[column] for row in rows] for column in (1, 2, 3))
+        scores = score_captions(predictions, references, self.metrics, None if None in ids else ids)
         for note in scores.notes if warn else ():
             rank_zero_warn(note)
         return scores

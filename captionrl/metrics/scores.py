@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from captionrl.errors import UserError, unknown
 from captionrl.metrics import java
 from captionrl.metrics.bleu import bleu_from_counts
+from captionrl.metrics.chair import CHAIR, CHAIR_NAMES, CHAIR_OPTIONS, Chair
 from captionrl.metrics.corpus import Corpus
 from captionrl.metrics.diagnostics import describe
 lazy from captionrl.metrics.user_metrics import UserMetric
@@ -32,9 +34,12 @@ SCORE_NAMES = {
     "rouge": ("ROUGE-L",),
     "cider": ("CIDEr",),
     "spice": ("SPICE",),
+    CHAIR: CHAIR_NAMES,
 }
+LOWER_IS_BETTER = ("bad-endings", "repeats", *CHAIR_NAMES)
 
-type Metrics = Iterable[str | UserMetric | Callable[..., Any]] | str
+type Metric = str | UserMetric | Chair
+type Metrics = Iterable[Metric | Callable[..., Any]] | str
 
 
 @dataclass
@@ -55,19 +60,27 @@ class Scores:
 
 
 def score_captions(
-    predictions: Sequence[str], references: Sequence[Sequence[str]], metrics: Metrics = DEFAULT_METRICS
+    predictions: Sequence[str],
+    references: Sequence[Sequence[str]],
+    metrics: Metrics = DEFAULT_METRICS,
+    image_ids: Sequence[int | str] | None = None,
 ) -> Scores:
     """Score one raw caption for each image against that image's raw references, as pycocoevalcap would.
 
-    `metrics` names any of bleu, meteor, rouge, cider and spice, as a list or joined by commas. METEOR and SPICE need
-    Java; if one cannot run, a note says why and the others are still returned. A metric of your own is a function,
+    `metrics` names any of bleu, meteor, rouge, cider, spice and chair, as a list or joined by commas. METEOR and SPICE
+    need Java; if one cannot run, a note says why and the others are still returned. A metric of your own is a function,
     or `file.py:function`, from the captions and the references to one number for each image.
+    Only a `Chair` with instance annotations needs `image_ids`.
     """
     chosen = parse_metrics(metrics)
     corpus = Corpus(predictions, references)
     scores = Scores(notes=_notes(corpus))
     for metric in chosen:
-        if not isinstance(metric, str):
+        if isinstance(metric, Chair):
+            in_caption, share = metric.score(corpus.predictions, references, image_ids)
+            scores.per_image[CHAIR_NAMES[0]] = in_caption
+            scores.corpus.update(zip(CHAIR_NAMES, (fmean(in_caption), share), strict=True))
+        elif not isinstance(metric, str):
             scores.per_image[metric.name] = metric.per_image(predictions, references)
             scores.corpus[metric.name] = fmean(scores.per_image[metric.name])
         elif metric == "bleu":
@@ -91,14 +104,14 @@ def score_captions(
 
 def parse_metrics(
     metrics: Metrics, with_images: bool = False, options: Mapping[str, Mapping[str, Any]] | None = None
-) -> list[str | UserMetric]:
+) -> list[Metric]:
     """The built-in metrics that were asked for, in the order of the usual table, and then the user's own."""
-    known, names = (*METRICS, *IMAGE_METRICS), []
-    own: list[UserMetric] = []
+    known, names = (*METRICS, CHAIR, *IMAGE_METRICS), []
+    own: list[UserMetric | Chair] = []
     for metric in split_metrics(metrics) if isinstance(metrics, str) else metrics:
         if not isinstance(metric, str):
             name = getattr(getattr(metric, "func", metric), "__name__", type(metric).__name__)
-            own.append(metric if isinstance(metric, UserMetric) else UserMetric(name, metric))
+            own.append(metric if isinstance(metric, UserMetric | Chair) else UserMetric(name, metric))
         elif ":" in metric or metric.endswith(".py"):
             own.append(UserMetric.find(metric, options or {}))
         elif (name := metric.strip().lower()) not in known:
@@ -107,23 +120,35 @@ def parse_metrics(
             raise UserError(f"{name} needs the images. Use captionrl.metrics.modules.{IMAGE_METRICS[name]}.")
         else:
             names.append(name)
+    if CHAIR in names:
+        own.insert(0, _chair((options or {}).get(CHAIR, {})))
     taken = {*chain.from_iterable(SCORE_NAMES.values()), *IMAGE_METRICS.values(), *DIAGNOSTIC_NAMES, "reward", "images"}
     for metric in own:
         if metric.name in taken:
             raise UserError(f"Another score is already called '{metric.name}'. Rename your metric's function.")
         taken.add(metric.name)
-    return [*(name for name in known if name in names), *own]
+    return [*(name for name in known if name in names and name != CHAIR), *own]
+
+
+def _chair(options: Mapping[str, Any]) -> Chair:
+    for name in options.keys() - CHAIR_OPTIONS:
+        raise unknown("key", f"metrics.chair.{name}", [f"metrics.chair.{known}" for known in CHAIR_OPTIONS])
+    return Chair(**options)
 
 
 def split_metrics(metrics: str) -> list[str]:
     return [name.strip() for name in metrics.split(",")]
 
 
-def text_metrics(metrics: Iterable[str | UserMetric]) -> list[str | UserMetric]:
+def files_read_by(metrics: Iterable[Metric]) -> list[Path]:
+    return [Path(file).expanduser() for metric in metrics if isinstance(metric, Chair) for file in metric.files]
+
+
+def text_metrics(metrics: Iterable[Metric]) -> list[Metric]:
     return [metric for metric in metrics if not isinstance(metric, str) or metric in METRICS]
 
 
-def image_metrics(metrics: Iterable[str | UserMetric]) -> list[str]:
+def image_metrics(metrics: Iterable[Metric]) -> list[str]:
     return [metric for metric in metrics if isinstance(metric, str) and metric in IMAGE_METRICS]
 
 

@@ -13,6 +13,7 @@ from experiments.cli.console import paths_and_keys, show, working
 from experiments.training.supervision import supervised
 lazy from captionrl.images.attention_picture import draw_explanation
 lazy from captionrl.images.loading import find_images
+lazy from captionrl.metrics.scores import parse_metrics
 lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
 lazy from datamodules.sources.summary import summarise
 lazy from experiments.ablation.command import describe_plan, features_left, plan_as_json, prepare_study
@@ -186,17 +187,21 @@ def score(
     predictions: Annotated[Path, typer.Argument(help="A results file in COCO's layout.")],
     references: Annotated[Path, typer.Argument(help="An annotation file, or a data set's folder.")],
     metrics: Annotated[
-        str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice,clipscore,refclipscore.")
+        str, typer.Option(help="Any of bleu,rouge,cider,meteor,spice,chair,clipscore,refclipscore.")
     ] = "bleu,rouge,cider",
     against: Annotated[Path | None, typer.Option(help="A second results file, for a paired bootstrap.")] = None,
     per_image: Annotated[Path | None, typer.Option(help="Write each image's scores to this .csv or .json.")] = None,
     split: Annotated[str | None, typer.Option(help="By default, each split that has a prediction.")] = None,
     subset: Annotated[bool, typer.Option("--subset", help="Score only the images that have a prediction.")] = False,
+    objects: Annotated[str | None, typer.Option(help="For chair: a list of objects' names, not COCO's.")] = None,
+    instances: Annotated[str | None, typer.Option(help="For chair: COCO's instance annotations.")] = None,
     as_json: Json = False,
 ) -> None:
     """Score anyone's captions as pycocoevalcap does. Only METEOR and SPICE need Java."""
     with working():
-        scores = score_files(predictions, references, metrics, against, split, subset)
+        options = {"chair": {"words": objects, "instances": instances}}
+        chosen = parse_metrics(f"{metrics},chair" if objects or instances else metrics, True, options)
+        scores = score_files(predictions, references, chosen, against, split, subset)
         for note in scores.notes:
             notice(note)
         if per_image:

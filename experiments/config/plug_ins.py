@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import pytorch_lightning as pl
 
 from captionrl.errors import UserError
+from captionrl.metrics.chair import CHAIR
 from captionrl.metrics.scores import parse_metrics
 from captionrl.metrics.user_metrics import metric_name
 from captionrl.networks.decoders import find_decoder
@@ -51,9 +52,11 @@ def _plug_ins(config: StageConfig) -> Iterator[PlugIn]:
             accepted = accepted_options(found, 0) if isinstance(found, type) else {}
             yield PlugIn(f"{kind}s.{name}", settings.options, accepted, settings)
     if isinstance(config, CaptionerConfig):
-        parse_metrics(config.all_metrics())
+        chosen = parse_metrics(config.all_metrics(), options={CHAIR: config.metrics_options.get(CHAIR, {})})
         own = {metric_name(use): find_part("metric", use, {}) for use in config.all_metrics() if is_users(use)}
-        yield PlugIn("metrics", config.metrics_options, dict.fromkeys(own))
+        yield PlugIn(
+            "metrics", config.metrics_options, dict.fromkeys(each.name for each in chosen if not isinstance(each, str))
+        )
         for name, found in own.items():
             yield PlugIn(f"metrics.{name}", config.metrics_options.get(name, {}), accepted_options(found, 2))
     if isinstance(config, XeConfig):

@@ -14,7 +14,7 @@ from captionrl.images.seen import SeenImages
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.modules import CaptionScores
-from captionrl.metrics.scores import image_metrics, parse_metrics, text_metrics
+from captionrl.metrics.scores import files_read_by, image_metrics, parse_metrics, text_metrics
 from captionrl.networks.decoders import make_decoder
 from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
@@ -76,7 +76,8 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
         wanted = "ready features" if model.encoder.name == READY else "images"
         raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
     runs, path = [run, *keys.other_runs()], Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
-    refuse_to_overwrite(path, [*data.input_files(), *(file for each in runs for file in _files_of(each))], "output=")
+    inputs = [*data.input_files(), *files_read_by(metrics), *(file for each in runs for file in _files_of(each))]
+    refuse_to_overwrite(path, inputs, "output=")
     if keys.split == ALL:
         notices = data.notices + _trained_on(data, model.seen)
     else:

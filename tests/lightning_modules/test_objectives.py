@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from captionrl.errors import UserError
 from captionrl.text.special import EOS
 from experiments import build, train
-from lightning_modules.rl.objectives import Experience
+from lightning_modules.rl.objectives import Dpo, Experience, Ppo
 from tests import parts
 from tests.lightning_modules.test_gradients import CAPTIONS, Toy
 from tests.parts import A, B
@@ -77,6 +77,12 @@ def fixed_experience():
     advantages = (rewards - rewards.mean(1, keepdim=True))[..., None].expand(2, 3, 4)
     rollout, now = SimpleNamespace(mask=mask, log_probs=old), old + 0.4 * (2 * wave).sin() * mask
     return Experience(rollout, SimpleNamespace(total=rewards), advantages, now, lambda: start)
+
+
+def test_the_losses_are_those_that_trl_1_21_gives_on_the_same_tensors():
+    """GRPOTrainer's with loss_type="dr_grpo", which also divides by the length limit of 4, and DPOTrainer's."""
+    assert float(Ppo(clip=0.2)(fixed_experience())) == pytest.approx(-0.1601185, abs=1e-6)
+    assert float(Dpo(beta=0.3)(fixed_experience())) == pytest.approx(0.2895, abs=1e-4)
 
 
 def test_each_rollout_gets_its_updates_and_the_sentence_policy_only_one(tiny):
