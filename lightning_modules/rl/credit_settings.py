@@ -39,10 +39,11 @@ class RenSettings(AuxiliarySettings):
     gamma: float = 15.0
     lr: float = 1e-4  # times γ; of Adam, or of plain SGD with Eq. 18
     decay: float = 0.9  # of the trailing average of the policy, which the exact gradient needs
+    shrinkage: float = 0.01  # pulls that REN towards even credit, or one word would get all of it
     printed: bool = False  # Eq. 16 as printed, which also switches to Eq. 18
 
     def __post_init__(self) -> None:
-        require_range(self, "gamma", "lr", low=0)
+        require_range(self, "gamma", "lr", "shrinkage", low=0)
         require_range(self, "decay", low=0.1, high=0.9999)
         if self.estimator not in (EXACT, EQ_18):
             raise unknown("ren.estimator", self.estimator, (EXACT, EQ_18))

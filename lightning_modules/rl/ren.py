@@ -28,9 +28,11 @@ class RenCredit(CreditPart):
 
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
         mask = rollout.mask
-        raw = self.ren(rollout.tokenizer.reader_ids(rollout.policy_tokens)).sigmoid()
+        logits = self.ren(rollout.tokenizer.reader_ids(rollout.policy_tokens))  # μ, and 0 for padding
+        raw = logits.sigmoid()
         weights = normalised(raw, mask)
         loss = ren_loss(weights, advantages * self._recent_change(rollout), mask)
+        loss = loss + self.settings.shrinkage * logits.square().sum(-1).mean()
         spread, mean = torch.std_mean(raw.detach()[mask], correction=0)
         return Credit(advantages * weights.detach(), {"ren": loss}, {"ren/weight": mean, "ren/spread": spread})
 

@@ -17,7 +17,7 @@ def test_its_gradient_is_that_of_the_expected_reward_after_the_update(monkeypatc
     """Here the policy has just moved along the true gradient, which in training its recent steps only estimate."""
     torch.set_default_dtype(torch.float64)
     try:
-        toy = Toy(monkeypatch, baseline="leave-one-out", samples=2, ren=RenSettings(), sample_dropout=False)
+        toy = Toy(monkeypatch, baseline="leave-one-out", samples=2, ren=RenSettings(shrinkage=0), sample_dropout=False)
         ren, weights = toy.module.networks["ren"], list(toy.decoder.parameters())
         uphill = -toy.true_gradient()
         torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(weights) + 1e-5 * uphill, weights)
