@@ -3,6 +3,7 @@ extends: pretrain-xe
 size: small
 decoder: transformer
 paper:
+  allow_doubling: null
   encoder: vit_base_patch16_clip_quickgelu_224.openai
   encoder_weights: hf-hub:timm/vit_base_patch16_clip_224.openai/open_clip_model.safetensors
   image_size: null

@@ -3,6 +3,7 @@ extends: _base
 module: xe
 decoder: attention
 paper:
+  allow_doubling: true
   optimiser: {lr: 5.0e-4}
   trainer: {max_epochs: 30}
 small:

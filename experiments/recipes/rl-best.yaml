@@ -4,6 +4,7 @@ size: small
 start_from: best-xe
 baseline: leave-one-out
 paper:
+  allow_doubling: null
   encoder: vit_base_patch16_clip_quickgelu_224.openai
   encoder_weights: hf-hub:timm/vit_base_patch16_clip_224.openai/open_clip_model.safetensors
   image_size: null

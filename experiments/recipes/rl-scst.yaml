@@ -5,6 +5,7 @@ start_from: pretrain-xe
 rewards: {cider: {weight: 1}}
 baseline: greedy
 paper:
+  allow_doubling: true
   optimiser: {lr: 5.0e-5}
   trainer: {max_epochs: 30}
 small:
