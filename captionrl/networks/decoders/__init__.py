@@ -7,8 +7,9 @@ from captionrl.features import LEVELS
 from captionrl.networks.base import Shapes
 from captionrl.networks.decoders.att2 import Att2all, Att2in
 from captionrl.networks.decoders.base import Decoder, DecoderSettings
+from captionrl.networks.decoders.hard_attention import HardAttention
 from captionrl.networks.decoders.lstm import CnnRnn, FedLstm
-from captionrl.networks.decoders.show_attend import HardAttention, SoftAttention
+from captionrl.networks.decoders.show_attend import SoftAttention
 from captionrl.networks.decoders.topdown import Haf, TopDown
 from captionrl.networks.decoders.transformer import Transformer
 from captionrl.policies import Policy, Step, Tokenizer

@@ -1,4 +1,4 @@
-"""Soft and hard attention (Xu et al. 2015). The soft one is MLPR's "Attention" policy."""
+"""Soft attention (Xu et al. 2015), which is MLPR's "Attention" policy."""
 
 import torch
 from torch import Tensor, nn
@@ -34,22 +34,11 @@ class SoftAttention(Decoder):
 
     def step(self, memory: Attended, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
         word, (hidden, cell) = self.embed(words), state
-        weights = self.focus(self.attention.weights(memory, rows, hidden))
+        weights = self.focus(self.attention.weights(memory, rows, hidden), rows)
         context = weighted_sum(memory.level.vectors, rows, weights) * (2 * self.context_gate(hidden).sigmoid())
         hidden, cell = self.lstm([word, context], hidden, cell)
         output = self.deep_output(torch.cat([word, hidden, context], 1))
         return Step(self.dropout(output), (hidden, cell), {GRID: weights})
 
-    def focus(self, weights: Tensor) -> Tensor:
+    def focus(self, weights: Tensor, rows: ActiveCaptions) -> Tensor:
         return weights
-
-
-class HardAttention(SoftAttention):
-    """Attends to one region: sampled in training, else the most likely. It uses the straight-through gradient."""
-
-    def focus(self, weights: Tensor) -> Tensor:
-        with torch.no_grad():
-            # Dividing probabilities by exponential noise and taking the argmax samples from them (Gumbel-max).
-            scores = weights / torch.empty_like(weights).exponential_() if self.training else weights
-            chosen = torch.zeros_like(weights).scatter_(1, scores.argmax(1, keepdim=True), 1)
-        return chosen + (weights - weights.detach())
