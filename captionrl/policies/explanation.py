@@ -10,6 +10,7 @@ from torch import Tensor
 from captionrl.features import Features
 from captionrl.networks.rows import Packed
 from captionrl.policies.base import Policy
+from captionrl.text.word_kinds import mean_by_kind
 
 
 @dataclass
@@ -18,6 +19,9 @@ class Explanation:
     tokens: list[str]  # with <eos>, if the caption ended
     attention: dict[str, Tensor]  # (tokens, K) for each level that the decoder attends to
     word_weights: list[float] | None  # REN's sigmoid(μ), if the model has one
+
+    def weights_by_kind(self) -> dict[str, float]:
+        return mean_by_kind(zip(self.tokens, self.word_weights, strict=True)) if self.word_weights else {}
 
 
 @torch.no_grad()

@@ -178,8 +178,14 @@ def explain(
     with working():
         explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
         output = output or Path(f"{image.stem}-attention.png")
-        draw_explanation(image, explanation, output)
-    show(f"{explanation.caption}\nThe picture is in {output}")
+        kinds = explanation.weights_by_kind()
+        lines = [explanation.caption]
+        if kinds:
+            lines.append(table([("kind of word", "REN's weight"), *kinds.items()]))
+        if explanation.attention or not kinds:  # a model with neither is refused here
+            draw_explanation(image, explanation, output)
+            lines.append(f"The picture is in {output}")
+    show("\n".join(lines))
 
 
 @app.command()

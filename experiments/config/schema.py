@@ -52,7 +52,8 @@ class StageConfig(DataSettings, ModuleSettings):
 
 @dataclass
 class CaptionerConfig(StageConfig, CaptioningSettings):
-    beam_size: int = 1  # these six hold in validation, and for the saved model
+    beam_size: int = 1  # this and the next six hold in validation, and for the saved model
+    length_penalty: float | None = None  # counts only with a beam, so that beam_size=1 can switch off a recipe's
     max_length: int | None = None
     risk_samples: int | None = None
     temperature: float | None = None
@@ -71,6 +72,8 @@ class CaptionerConfig(StageConfig, CaptioningSettings):
         for name in (*settings, "risk_samples", "temperature", "no_repeat_ngram"):
             if (value := getattr(self, name)) is not None:
                 settings[name] = value
+        if self.beam_size > 1 and self.length_penalty is not None:
+            settings["length_penalty"] = self.length_penalty
         return DecodeSettings(self.beam_size, beta, **settings)
 
 

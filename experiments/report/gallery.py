@@ -11,6 +11,7 @@ from captionrl.encoders import READY
 from captionrl.errors import UserError
 from captionrl.images.loading import load_image
 from captionrl.runtime.progress import notice
+from captionrl.text.word_kinds import mean_by_kind
 from datamodules.records import ImageRecord
 from experiments.report.results import MAIN, Results, RowResult, Run
 from experiments.report.words import Word, explain_words
@@ -39,6 +40,11 @@ class Card:
 class Gallery:
     cards: list[Card]  # those where the rows differ most come first
     seeds: list[int]  # whose captions are shown
+
+    def weights_by_kind(self, row: int) -> dict[str, float]:
+        """REN's mean weight for each kind of word in a row's captions; empty without a REN."""
+        words = (word for card in self.cards for word in card.captions[row].words or ())
+        return mean_by_kind((word.token, word.weight) for word in words if word.weight is not None)
 
 
 def make_gallery(results: Results, size: int) -> Gallery:

@@ -21,6 +21,7 @@ from experiments.report.results import Run
 
 @dataclass
 class Word:
+    token: str
     text: str
     weight: float | None
     attention: dict[str, str]  # by level: a byte for each cell of the grid, 255 at the strongest, in base64
@@ -47,6 +48,7 @@ def _words(explanation: Explanation, model: Checkpoint) -> list[Word] | None:
         return None
     return [
         Word(
+            token,
             "·" if token == END_NAME else detokenize([token], model.vocabulary.by_character),
             weights[position] if weights else None,
             {level: _as_base64(maps[position].float()) for level, maps in attention.items()},

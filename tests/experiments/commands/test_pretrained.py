@@ -47,6 +47,8 @@ def test_every_command_takes_it(run, command, tmp_path):
         iter(stored.values())
     )
     assert command("report", run.earlier[0].dir, run.dir, "-o", tmp_path / "report.html").status == 0
+    assert (tmp_path / "report.html").read_text().count("by kind of word") == 1
+    assert "REN's weight" in command("explain", run.dir, paths[0]).out
 
 
 def test_it_goes_on_with_other_data_but_not_with_another_prompt(run, tiny, tmp_path):
