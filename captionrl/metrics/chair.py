@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from captionrl.errors import UserError
@@ -29,6 +29,9 @@ class Chair:
         self.objects = ObjectWords(words)
         self.instance_files = [path.strip() for path in str(instances or "").split(",") if path.strip()]
         self.files = [*self.instance_files, *([str(words)] if words else [])]
+        for path in self.instance_files:  # they are read later, which in training is an epoch away
+            if not Path(path).expanduser().is_file():
+                raise UserError(f"There is no file {path}, which was named as CHAIR's instance annotations.")
 
     def score(
         self, captions: Sequence[Sequence[str]], references: Sequence[Sequence[str]], ids: Sequence[int | str] | None

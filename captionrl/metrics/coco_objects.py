@@ -1,7 +1,11 @@
 """COCO's 80 object categories, each followed by other words for it. Regular plurals need no entry."""
 
 COCO_OBJECTS = """
-person, people, man, men, woman, women, boy, girl, child, children, kid, baby, toddler, teenager, adult, guy, lady
+person, people, man, men, woman, women, boy, girl, child, children, kid, baby, toddler, teenager, adult, guy, lady, \
+male, female, teen, youth, infant, someone, couple, crowd, family, mother, father, player, rider, surfer, skier, \
+skater, skateboarder, snowboarder, biker, cyclist, bicyclist, motorcyclist, driver, racer, climber, hiker, swimmer, \
+runner, athlete, dancer, performer, musician, worker, chef, officer, soldier, student, spectator, pedestrian, batter, \
+catcher, umpire, cowboy, jockey
 bicycle, bike
 car, automobile, taxi, cab, van, jeep, suv, sedan
 motorcycle, motorbike, motor bike, dirt bike, moped, scooter
@@ -9,7 +13,7 @@ airplane, aeroplane, plane, jet, airliner, aircraft, passenger jet, passenger pl
 bus
 train, locomotive, tram, passenger train, train car
 truck, lorry, pickup
-boat, ship, canoe, kayak, sailboat, yacht, ferry, raft
+boat, ship, canoe, kayak, sailboat, yacht, ferry, raft, jet ski
 traffic light, traffic signal, stoplight, stop light
 fire hydrant, hydrant
 stop sign
@@ -17,7 +21,7 @@ parking meter
 bench
 bird, duck, goose, geese, gull, seagull, pigeon, parrot, owl, swan, eagle, baby bird
 cat, kitten, kitty
-dog, puppy, pup, terrier, poodle, retriever, labrador, collie, greyhound, bulldog, beagle
+dog, puppy, pup, terrier, poodle, retriever, labrador, collie, greyhound, bulldog, beagle, pit bull, hound, husky
 horse, pony, foal, baby horse
 sheep, lamb, baby sheep
 cow, cattle, bull, calf, calves, ox, oxen, baby cow
@@ -83,4 +87,4 @@ hair drier, hair dryer
 toothbrush
 """
 # In a caption these are usually a colour or part of another thing's name, so only their other forms count.
-NOT_OBJECTS = ("orange", "train track", "train station", "bus stop", "ski slope", "ski lift")
+NOT_OBJECTS = ("orange", "train track", "train station", "bus stop", "ski slope", "ski lift", "baby goat", "water ski")

@@ -20,7 +20,7 @@ REFERENCES_REMEMBERED = 2**16
 
 class Mention(NamedTuple):
     name: str  # the object's first name in the list
-    position: int  # of the word that settles it: its last, or the next if a longer name could have followed
+    position: int  # of its last word; or of the next, if only that shows that no longer name was meant
 
 
 class ObjectWords:
@@ -35,10 +35,13 @@ class ObjectWords:
             for phrase in map(_phrase, row):
                 if (earlier := self.names.setdefault(phrase, row[0])) != row[0]:
                     raise UserError(f"{path}: '{' '.join(phrase)}' names both {earlier} and {row[0]}. Keep one.")
-        spoken = self.names | dict.fromkeys(map(_phrase, NOT_OBJECTS if path is None else ()), "")
-        self._spoken = {plural: name for phrase, name in spoken.items() for plural in _plurals(phrase)} | spoken
-        self._beginnings = {phrase[:length] for phrase in self._spoken for length in range(1, len(phrase))}
-        self._longest = max(map(len, self._spoken))
+        # Each phrase with its object's name, or with None if it names no object.
+        phrases: dict[Phrase, str | None] = {**self.names} | dict.fromkeys(
+            map(_phrase, NOT_OBJECTS if path is None else ())
+        )
+        self._by_phrase = {plural: name for phrase, name in phrases.items() for plural in _plurals(phrase)} | phrases
+        self._prefixes = {phrase[:length] for phrase in self._by_phrase for length in range(1, len(phrase))}
+        self._longest = max(map(len, self._by_phrase))
         self.in_text = lru_cache(REFERENCES_REMEMBERED)(self._in_text)
 
     def mentions(self, words: Sequence[str]) -> Iterator[Mention]:
@@ -47,9 +50,9 @@ class ObjectWords:
         spelt, start = tuple(piece for piece, _ in pieces), 0
         while start < len(spelt):
             ends = range(min(start + self._longest, len(spelt)), start, -1)
-            end = next((end for end in ends if spelt[start:end] in self._spoken), start + 1)
-            if name := self._spoken.get(spelt[start:end]):
-                settled_at = end if spelt[start:end] in self._beginnings and end < len(spelt) else end - 1
+            end = next((end for end in ends if spelt[start:end] in self._by_phrase), start + 1)
+            if name := self._by_phrase.get(spelt[start:end]):
+                settled_at = end if spelt[start:end] in self._prefixes and end < len(spelt) else end - 1
                 yield Mention(name, pieces[settled_at][1])
             start = end
 

@@ -20,7 +20,7 @@ class RevaluationNetwork(Network):
         self.output = nn.Linear(settings.width, 1)
 
     def forward(self, captions: Tensor) -> Tensor:
-        """μ_t for each token of (..., T) captions, and 0 for padding. A word's weight is sigmoid(z), z ~ N(μ, σ²)."""
+        """μ_t for each token of (..., T) captions, and 0 for padding. A word's weight grows with sigmoid(μ)."""
         tokens = captions.flatten(0, -2)
         hidden, packed = self.reader(tokens)
         states, is_token = packed.unpack(hidden)[:, 1:], tokens != PAD  # (N, T, H), (N, T)

@@ -172,7 +172,7 @@ class PretrainedPolicy(Policy):
 
 
 def shard_policies(policies: list[PretrainedPolicy], device: torch.device) -> None:
-    """A policy and its frozen copy. Each rank calls this, and later calls do nothing."""
+    """A policy, and its copies for KL and REN. Each rank calls this, and later calls do nothing."""
     if not (policies and all(policy.can_shard for policy in policies)):
         raise UserError("trainer.strategy=fsdp is for a pretrained model with LoRA, on the fast path. Use ddp.")
     if whole := [policy for policy in policies if not policy.is_sharded]:

@@ -27,4 +27,4 @@ def credit_parts(settings: RlSettings, networks: Mapping[str, Any], frozen: Poli
     if settings.credit != EVEN:
         yield UserCredit(settings.credit, settings.credit_options)
     if settings.entropy or settings.kl:  # last, so that no other part rescales them
-        yield Regularisers(settings.entropy, settings.kl, frozen, settings.sampling.temperature)
+        yield Regularisers(settings.entropy, settings.kl, frozen, settings.sampling)

@@ -85,8 +85,8 @@ class RlModule(CaptioningModule):
         assert self._experience is not None
         log_probs = self.policy.score(batch.features, self._experience.rollout.policy_tokens, self.settings.sampling)
         # DDP waits for a gradient of each weight, also of those that learn only in a rollout's first update.
-        idle = sum(0 * weight.sum() for weight in self._credit_weights())
-        return self._output(batch, self.objective(replace(self._experience, log_probs=log_probs)) + idle)
+        zero = sum(0 * weight.sum() for weight in self._credit_weights())
+        return self._output(batch, self.objective(replace(self._experience, log_probs=log_probs)) + zero)
 
     def _output(self, batch: Batch, loss: Tensor) -> StepOutput:
         loss = loss * self.rank_weight(batch)
@@ -190,7 +190,9 @@ class RlModule(CaptioningModule):
             elif isinstance(data, CaptionDataModule) and self._can_score_rewards(data):
                 self.use_data(data)
         self.rewards.to(self.trainer.strategy.root_device)
-        if self.frozen_captions.policy:
+
+    def on_fit_start(self) -> None:
+        if self.frozen_captions.policy:  # only now, since FSDP shards it after `setup`
             self.frozen_captions.policy.to(self.trainer.strategy.root_device)
 
     def other_scores(self, tokens: Tensor, batch: Batch) -> dict[str, Tensor]:

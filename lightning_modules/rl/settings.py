@@ -43,11 +43,18 @@ class RlSettings(CaptioningSettings):
             raise UserError("kl would count the noise of dropout as divergence. Set sample_dropout=false.")
         if self.samples == 1 and self.baseline in NEED_SEVERAL_SAMPLES:
             raise UserError(f"The {self.baseline} baseline compares an image's samples. Set samples=2 or more.")
-        if self.objective == DPO and self.samples == 1:
+        if self.objective == DPO:
+            self._check_dpo()
+
+    def _check_dpo(self) -> None:
+        if self.samples == 1:
             raise UserError("objective=dpo compares an image's samples. Set samples=2 or more.")
-        credit = {"entropy": self.entropy, "kl": self.kl, "ren": self.ren, "credit": self.credit != EVEN}
-        if self.objective == DPO and (idle := [key for key, is_on in credit.items() if is_on]):
-            raise UserError(f"objective=dpo uses no advantages, so {idle[0]} would have no effect. Leave it out.")
+        parts = {"entropy": self.entropy, "kl": self.kl, "ren": self.ren, "sentence_policy": self.sentence_policy}
+        for key, is_on in (parts | {"credit": self.credit != EVEN}).items():
+            if is_on:
+                raise UserError(f"objective=dpo uses no advantages, so {key} would have no effect. Switch it off.")
+        if self.sample_dropout:
+            raise UserError("objective=dpo would count the noise of dropout as preference. Set sample_dropout=false.")
 
     def reward_terms(self) -> list[tuple[str, str, RewardSettings]]:
         """Each reward's name, what it uses, and its settings."""

@@ -21,7 +21,7 @@ class Regularisers(CreditPart):
     entropy: float
     kl: float
     frozen: Policy | None  # π₀, which only the KL penalty needs
-    temperature: float  # π₀ is taken at it too, but never truncated: a token that it cut would make the KL infinite
+    sampling: Distribution  # both policies are taken under it
 
     @torch.no_grad()
     def __call__(self, rollout: Rollout, rewards: Rewards, advantages: Tensor) -> Credit:
@@ -29,7 +29,7 @@ class Regularisers(CreditPart):
         token_rewards, curves = -self.entropy * rollout.log_probs, {}
         if self.kl:
             assert self.frozen is not None
-            at_start = self.frozen.score(rollout.features, rollout.policy_tokens, Distribution(self.temperature))
+            at_start = self.frozen.score(rollout.features, rollout.policy_tokens, self.sampling)
             log_ratios = rollout.log_probs - at_start
             token_rewards, curves = token_rewards - self.kl * log_ratios, {"rl/kl": log_ratios.sum(-1).mean()}
         return Credit(advantages + returns_to_go(token_rewards), curves=curves)

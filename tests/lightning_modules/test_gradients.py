@@ -187,7 +187,8 @@ def test_the_gradient_and_the_kl_penalty_are_those_of_the_sampling_temperature(m
 def test_the_gradient_the_entropy_and_the_kl_are_those_of_the_truncated_distribution(monkeypatch, sampling):
     toy = Toy(monkeypatch, baseline="greedy", sampling=sampling, kl=0.5, entropy=0.2, sample_dropout=False)
     features, captions = toy.batch.features, parts.grouped([CAPTIONS])
-    start = toy.decoder.score(features, captions, Distribution(sampling.temperature))[0].sum(-1).detach()
+    start = toy.decoder.score(features, captions, sampling)[0].sum(-1).detach()
+    assert toy.step(CAPTIONS[int(start.argmax())])["curves"]["rl/kl"].abs() < 1e-6
     toy.decoder.head.weight.data.add_(0.2 * torch.randn(6, 8))  # stands in for training
 
     def log_chance(caption):

@@ -48,7 +48,7 @@ def test_ppos_later_updates_follow_the_clipped_surrogate(monkeypatch):
 
 
 def test_dpos_expected_gradient_is_that_of_its_loss_over_all_pairs(monkeypatch):
-    toy = Toy(monkeypatch, objective="dpo", objective_options={"beta": 0.7}, samples=2)
+    toy = Toy(monkeypatch, objective="dpo", objective_options={"beta": 0.7}, samples=2, sample_dropout=False)
     start, worth = toy.probabilities.detach().log(), toy.reward(CAPTIONS)
     toy.decoder.head.weight.data.add_(torch.randn(6, 8))  # stands in for training
     now = toy.decoder.score(toy.batch.features, ALL)[0].sum(1)
@@ -102,6 +102,7 @@ def test_each_rollout_gets_its_updates_and_the_sentence_policy_only_one(tiny):
         ({"objective": "ppo"}, "sample_dropout=false"),
         (PPO | {"objective.epochs": 0}, "whole number from 1"),
         (PPO | {"rl-scst.trainer.accumulate_grad_batches": 2}, "accumulated"),
+        ({"objective": "dpo"}, "sample_dropout=false"),
         ({"objective": "dpo", "samples": 1}, "samples=2"),
         ({"objective": "dpo", "entropy": 0.1}, "entropy would have no effect"),
         ({"objective.clip": 0.1}, "Unknown key"),

@@ -21,7 +21,7 @@ SOFT_SHARE = 0.5  # of XE's captions get the expected context instead, which is 
 
 
 class HardAttention(SoftAttention):
-    """The region is drawn while dropout is on, and is otherwise the likeliest."""
+    """The region is drawn in training mode, and is otherwise the likeliest."""
 
     _choices: list[Tensor] | None = None  # each step's log-probabilities of its regions, while they are recorded
     _is_soft: Tensor | None = None  # for each caption

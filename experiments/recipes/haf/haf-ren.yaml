@@ -4,6 +4,7 @@ start_from: haf-scst
 baseline: frozen
 ren: {gamma: 15}
 paper:
+  ren: {estimator: eq18}
   trainer: {max_epochs: 10}
 small:
   optimiser: {lr: 5.0e-5}

@@ -24,6 +24,7 @@ def named(text, path=None):
 def test_the_default_list_has_cocos_80_categories_and_reads_phrases_and_plurals():
     assert len(set(ObjectWords().names.values())) == 80
     assert named("A baby elephant, two ladies, benches and hot dogs") == ["elephant", "person", "bench", "hot dog"]
+    assert named("A surfer on a jet ski with a pit bull and a baby goat") == ["person", "boat", "dog"]
     assert named("An orange bus with oranges at a bus stop") == ["bus", "orange"]
 
 
@@ -39,6 +40,8 @@ def test_instance_annotations_support_an_object_too(tmp_path):
     for ids in ([7, 8, 9], ["val/a.jpg", "b.jpg", "9"]):
         assert score_captions(CAPTIONS, REFERENCES, chair, ids).corpus["CHAIRi"] == 0
     assert score_captions(CAPTIONS, REFERENCES, chair, [8, 7, 9]).corpus["CHAIRi"] == 1 / 5
+    with pytest.raises(UserError, match="There is no file"):
+        Chair(instances=f"{path},{tmp_path / 'gone.json'}")
     with pytest.raises(UserError, match="The image 10 is not in"):
         score_captions(CAPTIONS, REFERENCES, chair, [7, 8, 10])
 
