@@ -41,7 +41,7 @@ from rewards.mix import Rewards
 
 # All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
 ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, BestModel)
-_CAPTIONING = (CaptioningModule, find_decoder, make_decoder, ScoredCorpus)
+_CAPTIONING = (CaptioningModule, find_decoder, make_decoder, ScoredCorpus, Builder._has_whole_words)
 # These count for the stages with this class of settings, or with this setting switched on, and for no others.
 ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),

@@ -39,7 +39,7 @@ class RenSettings(AuxiliarySettings):
     gamma: float = 15.0
     lr: float = 1e-4  # times γ; of Adam, or of plain SGD with Eq. 18
     decay: float = 0.9  # of the trailing average of the policy, which the exact gradient needs
-    shrinkage: float = 0.01  # pulls that REN towards even credit, or one word would get all of it
+    shrinkage: float = 0.001  # pulls that REN towards even credit, or one word would get all of it
     printed: bool = False  # Eq. 16 as printed, which also switches to Eq. 18
 
     def __post_init__(self) -> None:

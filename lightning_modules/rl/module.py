@@ -115,7 +115,8 @@ class RlModule(CaptioningModule):
                 curves = part.after_update(self.baseline_rewards)
             self._step_curves.update(curves)  # in place, since `training_step` has already returned this dictionary
 
-    def on_before_optimizer_step(self, _: Any) -> None:
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        super().on_before_optimizer_step(optimizer)
         for weight in self._credit_weights() if self._is_repeating else ():
             weight.grad = None  # or Adam's momentum would move it
 

@@ -150,7 +150,7 @@ def test_the_dashboards_panels_are_the_curves_that_runs_log(train, tmp_path, def
     train(
         "rl-mlpr", "rl-mlpr.kl=0.1", "rl-mlpr.sample_dropout=false"
     ).wait()  # XE, the embedding, the sentence policy and KL
-    train("rl-haf").wait()  # SN and REN
+    train("rl-haf", "ren.estimator=eq18").wait()  # SN, and the REN that has the most curves
     folders = [path.parent for path in tmp_path.glob("runs/*/curves.jsonl")]
     logged = {curve for folder in folders for row in rows(folder) for curve in row} - {"step", "epoch"}
     assert [curve for curve in logged if not any(re.search(pattern, curve) for pattern in patterns)] == []

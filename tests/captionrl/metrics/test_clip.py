@@ -29,7 +29,7 @@ from experiments.config.plan import plan
 from experiments.evaluation import clip_scores
 from experiments.training.runner import train
 from experiments.training.stage_keys import stage_key
-from rewards.registry import RewardSettings, find_reward
+from rewards.registry import RewardSettings, check_reward, find_reward
 from tests import parts
 from tests.cluster.harness import Command, rows
 
@@ -246,7 +246,7 @@ def test_other_weights_at_the_same_path_make_another_stage(tiny_clip, tmp_path):
 def test_ready_features_are_refused(tiny_clip):
     reward = find_reward("clipscore")
     with pytest.raises(UserError, match="only ready features"):
-        reward.check(None)
+        check_reward("clipscore", None)
     rollout = parts.rollout(parts.grouped([[[4]]]), parts.batch([[[4]]]), Vocabulary(["dog"]))
     with pytest.raises(UserError, match="only ready features"):
         reward.make(RewardSettings(**tiny_clip), None, None)(rollout)

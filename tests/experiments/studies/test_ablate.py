@@ -146,7 +146,9 @@ def test_time_left_follows_the_speed_of_like_stages(ablated, monkeypatch):
 def test_planned_steps_are_those_that_training_takes(tiny, keys):
     training = runner.Runner(plan("pretrain-xe", tiny | keys))
     (outcome,) = training.run()
-    assert count_steps(outcome.stage.config, training.data(outcome.stage)) == outcome.folder.read_curves()[-1]["step"]
+    assert (
+        count_steps(outcome.stage.config, training.data_for(outcome.stage)) == outcome.folder.read_curves()[-1]["step"]
+    )
 
 
 @pytest.mark.kills

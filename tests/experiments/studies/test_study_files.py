@@ -32,6 +32,8 @@ def last(design, row):
 @pytest.mark.parametrize("keys", ["size=paper", "size=small", SHRUNK], ids=["paper", "small", "shrunk"])
 @pytest.mark.parametrize("study", BUILT_IN)
 def test_every_shipped_comparison_has_equal_steps_and_two_models(design, study, keys):
+    if study == "pretrained":  # it has no word decoder to shrink, and its own model would be downloaded
+        keys = "size=tiny vlm-xe.trainer.max_epochs=2" if keys == SHRUNK else f"{keys} model=tiny"
     planned = design(study, keys)
     pairs = [(name, control) for name in planned.runs for control in planned.controls(name)]
     assert len(pairs) >= 5 and all(planned.steps[name] == planned.steps[control] for name, control in pairs)
