@@ -26,6 +26,6 @@ def test_sigterm_resume_and_evaluation(train, ranks):
     trip = Trip("lightning_modules.rl.module.RlModule.training_step", 3, SIGTERM, rank=ranks - 1)
     train(*keys, ranks=ranks, prepare=[trip]).wait(143)
     done = train(*keys, ranks=ranks).wait()
-    assert [row["step"] for row in rows(done.folders["rl-mlpr"])] == [1, 2, 3, 4, 5, 6, 6]
+    assert [row["step"] for row in rows(done.folders["rl-mlpr"])] == [0, 1, 2, 3, 4, 5, 6, 6]
     scores = Command("evaluate", done.folders["rl-mlpr"], "split=val", CUDA, "--json", ranks=ranks).wait().json
     assert scores["CIDEr"] == pytest.approx(done.json["stages"][-1]["val"]["CIDEr"])
