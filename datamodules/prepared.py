@@ -7,9 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from captionrl.encoders import PATCHES, READY, EncoderSpec
+from captionrl.errors import unknown
 from captionrl.images.seen import SeenImages
 from captionrl.pretrained.loading import current_revision, locate
 from captionrl.runtime.files import value_digest
+from captionrl.runtime.precision import AUTO, BF16, FULL, has_bf16
 from captionrl.runtime.settings import require_range
 from datamodules.annotations.entries import count, first_few
 from datamodules.corpus import Corpus
@@ -29,6 +31,7 @@ class DataSettings:
     features: str | None = None  # ready features, where they do not lie beside the annotations
     encoder: str = PATCHES  # or a timm name
     encoder_weights: str | None = None  # a file, or "random"
+    encoder_precision: str = AUTO  # or 32-true, or bf16-mixed
     model: str | None = None  # a pretrained vision-language model's hub id or folder, in place of the encoder
     revision: str | None = None  # of that model on the hub; by default the latest
     prompt: str = DEFAULT_PROMPT
@@ -42,6 +45,8 @@ class DataSettings:
         require_range(self, "grid_size", "min_count", low=1)
         require_range(self, "image_size", low=16, high=4096)
         require_range(self, "scene_count", low=8, high=1_000_000)
+        if self.encoder_precision not in (AUTO, FULL, BF16):
+            raise unknown("encoder_precision", self.encoder_precision, (AUTO, FULL, BF16))
 
     def encoder_spec(self) -> EncoderSpec:
         if self.model:
@@ -64,7 +69,17 @@ class PreparedData:
             # One file may hold many images. Each set of files has its own store, since widths differ between them.
             spec = EncoderSpec(READY, weights_digest=value_digest(sorted(set(self.digests))))
             self.digests = [value_digest([d, image.id]) for d, image in zip(self.digests, self.images, strict=True)]
-        self.spec, self.store = spec, FeatureStore.for_encoder(self.cache_dir, spec)
+        self.spec = replace(spec, bf16=True) if self._extracts_in_bf16(spec) else spec
+        self.store = FeatureStore.for_encoder(self.cache_dir, self.spec)
+
+    def _extracts_in_bf16(self, spec: EncoderSpec) -> bool:
+        """Each precision has its own store. By default, one that exists is used, so that nothing is extracted twice."""
+        if spec.name in (PATCHES, READY) or spec.prompt is not None:
+            return False
+        if self.settings.encoder_precision != AUTO:
+            return self.settings.encoder_precision == BF16
+        in_bf16, in_full = (FeatureStore.for_encoder(self.cache_dir, replace(spec, bf16=use)) for use in (True, None))
+        return bool(in_bf16.encoder) or (not in_full.encoder and has_bf16())
 
     @property
     def source(self) -> str:
@@ -91,7 +106,9 @@ class PreparedData:
     def fingerprint(self) -> str:
         """Changes with anything about the data that could change a result, and not with where the files lie."""
         text = [self.corpus.digest, asdict(self.corpus.vocabulary)]
-        return value_digest([text, self.spec.identity(), self.digests, [image.id for image in self.images]])
+        # What the machine chose does not count, so that a login node finds the stages that a GPU's node trained.
+        encoder = [replace(self.spec, bf16=None).identity(), self.settings.encoder_precision]
+        return value_digest([text, encoder, self.digests, [image.id for image in self.images]])
 
     @property
     def seen(self) -> SeenImages:

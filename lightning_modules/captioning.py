@@ -1,5 +1,6 @@
 """Validating, testing and predicting with a captioner: the same in XE, in RL and in `captionrl evaluate`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from captionrl.metrics.modules import CaptionScores, ImageValues
 from captionrl.metrics.scores import DIAGNOSTIC_NAMES, LOWER_IS_BETTER, SCORE_NAMES, parse_metrics, split_metrics
 from captionrl.metrics.user_metrics import metric_name
 from captionrl.policies import Policy
+from captionrl.runtime.precision import full_precision
 from captionrl.runtime.ranks import sum_over_ranks
 from datamodules.batch import Batch
 from lightning_modules.base import ModuleSettings, StageModule
@@ -57,6 +59,7 @@ class Captioned(NamedTuple):
 
 class CaptioningModule(StageModule):
     settings_type = CaptioningSettings
+    decodes_in_full_precision = True  # in validation, so that `evaluate` gives the same score on any machine
 
     def __init__(self, model: Checkpoint, settings: CaptioningSettings) -> None:
         super().__init__(model, settings)
@@ -92,7 +95,10 @@ class CaptioningModule(StageModule):
         return [{"image_id": image, "caption": text} for image, text in zip(batch.image_ids, captions, strict=True)]
 
     def validation_step(self, batch: Batch, _: int) -> None:
-        tokens = self.caption(batch, self.decoding)
+        with full_precision() if self.decodes_in_full_precision else nullcontext():
+            self._score_captions(self.caption(batch, self.decoding), batch)
+
+    def _score_captions(self, tokens: Tensor, batch: Batch) -> None:
         captions = list(map(self.tokenizer.text, tokens.tolist()))
         self.caption_scores.update(captions, batch.texts, batch.index, batch.image_ids)
         others = {name: values.flatten().tolist() for name, values in self.other_scores(tokens, batch).items()}

@@ -17,6 +17,7 @@ from captionrl.errors import UserError
 from captionrl.features import FINE, GRID, POOLED
 from captionrl.images.loading import load_image
 from captionrl.runtime import allocator
+from captionrl.runtime.precision import has_bf16
 lazy from captionrl.encoders.backbone import TimmBackbone  # timm takes a second to import
 lazy from captionrl.pretrained.encoder import PretrainedEncoder
 
@@ -62,7 +63,9 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         """(B, H, W, 3) bytes to (B, K, D) at each level, in the half precision that the store keeps."""
-        pooled, grid, fine = self.backbone((pixels.to(self.mean.device).movedim(-1, 1) / 255 - self.mean) / self.std)
+        device = self.mean.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=bool(self.spec.bf16) and has_bf16(device)):
+            pooled, grid, fine = self.backbone((pixels.to(device).movedim(-1, 1) / 255 - self.mean) / self.std)
         return {POOLED: pooled[:, None].half(), GRID: self._vectors(grid), FINE: self._vectors(fine)}
 
     def _vectors(self, grid: Tensor) -> Tensor:

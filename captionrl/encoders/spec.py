@@ -29,11 +29,12 @@ class EncoderSpec:
     interpolation: str | None = None
     prompt: str | None = None  # set for a pretrained vision-language model, whose revision is `weights_digest`
     fast: bool | None = None  # whether that model takes the fast path
+    bf16: bool | None = None  # true if a timm backbone computes in it, on hardware that can
 
     def identity(self) -> dict[str, Any]:
-        """What names its feature store. Fields that only pretrained models have do not rename the others' stores."""
-        fields = asdict(self.portable())
-        return {name: value for name, value in fields.items() if value is not None or name not in ("prompt", "fast")}
+        """What names its feature store. Fields that format 1 lacks count only where they are set."""
+        fields, optional = asdict(self.portable()), ("prompt", "fast", "bf16")
+        return {name: value for name, value in fields.items() if value is not None or name not in optional}
 
     def portable(self) -> EncoderSpec:
         """A copy that names a weights file by its digest instead of its path, so that the file can be moved."""

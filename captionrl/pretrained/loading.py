@@ -13,6 +13,7 @@ lazy from transformers.modeling_layers import GradientCheckpointingLayer
 
 from captionrl.errors import UserError
 from captionrl.runtime.files import file_digest, value_digest
+from captionrl.runtime.precision import has_bf16
 lazy from captionrl.pretrained.tiny import tiny_model, tiny_processor
 
 TINY = "tiny"  # a small model with random weights, for smoke tests
@@ -73,12 +74,7 @@ def transformer_layers(model: nn.Module) -> list[Any]:
 
 
 def fastest_dtype() -> torch.dtype:
-    """bf16 where the hardware computes in it."""
-    if torch.cuda.is_available():
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return torch.bfloat16 if has_bf16 else torch.float32
+    return torch.bfloat16 if has_bf16() else torch.float32
 
 
 def _pinned(model: str, revision: str) -> dict[str, Any]:

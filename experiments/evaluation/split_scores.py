@@ -18,6 +18,7 @@ from captionrl.metrics.scores import files_read_by, image_metrics, parse_metrics
 from captionrl.networks.decoders import make_decoder
 from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
+from captionrl.runtime.precision import AUTO, FULL
 from captionrl.runtime.progress import notice
 from captionrl.runtime.settings import require_range
 from datamodules.datamodule import CaptionDataModule
@@ -29,7 +30,7 @@ from experiments.evaluation.clip_scores import ClipScorer
 from experiments.evaluation.held_out import held_out_data
 from experiments.evaluation.inference import ModelKeys
 from experiments.training.folders import StageFolder, captions_path
-from experiments.training.launch import FULL_PRECISION, launch, make_trainer, rank_shard
+from experiments.training.launch import launch, make_trainer, rank_shard
 from lightning_modules.captioning import CaptioningModule, CaptioningSettings
 
 
@@ -42,9 +43,10 @@ class EvaluateKeys(ModelKeys):
     clip_model: str | None = None  # for clipscore and refclipscore, as for those rewards
     clip_weights: str | None = None
     output: str | None = None  # the results file; by default beside the checkpoint
-    data: str | None = None  # these three default to the training's
+    data: str | None = None  # these four default to the training's
     features: str | None = None
     cache_dir: str | None = None
+    encoder_precision: str | None = None
     workers: int = 0
     trainer: dict[str, Any] = field(default_factory=dict)
 
@@ -67,7 +69,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
         _untune(model, run)
     metrics = parse_metrics(keys.metrics, with_images=True, options=keys.metrics_options)
     module = CaptioningModule(model, CaptioningSettings(seed=keys.seed))
-    module.caption_scores = CaptionScores(text_metrics(metrics))
+    module.caption_scores, module.decodes_in_full_precision = CaptionScores(text_metrics(metrics)), False
     trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
 
     settings = data_settings(model.config, vars(keys) | {"encoder_weights": model.encoder.weights}, run)
@@ -118,7 +120,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
 def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> DataSettings:
     """The data that a stage was trained on, with the user's word on where things lie now."""
     names = [setting.name for setting in fields(DataSettings)]
-    settings = {name: trained[name] for name in names if name in trained}
+    settings = {"encoder_precision": FULL} | {name: trained[name] for name in names if name in trained}  # as in 0.1
     if given.get("data"):
         settings["features"] = None
     elif (data := Path(settings["data"])).is_absolute() and not data.exists():
@@ -163,9 +165,11 @@ def _trained_on(data: PreparedData, seen: SeenImages | None) -> list[str]:
 def _changes(keys: EvaluateKeys) -> dict[str, Any]:
     """What makes the model caption an image otherwise than in validation."""
     changes = keys.decoding() | ({"untuned": True} if keys.untuned else {})
+    if keys.encoder_precision:
+        changes["encoder_precision"] = keys.encoder_precision
     if keys.other_runs():
         changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
-    if (precision := keys.trainer.get("precision", FULL_PRECISION)) != FULL_PRECISION:
+    if (precision := keys.trainer.get("precision", FULL)) not in (AUTO, FULL):
         changes["precision"] = precision
     return changes
 

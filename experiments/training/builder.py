@@ -21,6 +21,7 @@ from captionrl.networks.layers import calibrate
 from captionrl.policies import Policy
 from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.plugins.parts import is_users
+from captionrl.runtime.precision import BF16, FULL
 from datamodules.annotations.entries import count, first_few
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import PreparedData
@@ -152,6 +153,7 @@ class Builder:
 
     def _model(self, networks: dict[str, Any], decode: DecodeSettings | None = None) -> Checkpoint:
         config = asdict(self.stage.config) | {"data": self.data.source}
+        config["encoder_precision"] = BF16 if self.data.spec.bf16 else FULL  # so that `evaluate` reads the same store
         if isinstance(policy := networks.get("decoder"), PretrainedPolicy):
             policy.gradient_checkpointing = bool(config["gradient_checkpointing"])
             config |= {"model": self.data.spec.name, "revision": self.data.spec.weights_digest}

@@ -8,10 +8,11 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from captionrl.encoders import READY
 from captionrl.errors import UserError
 from captionrl.runtime import termination
+from captionrl.runtime.precision import AUTO, FULL, fastest_precision
 from captionrl.runtime.progress import notice
 from captionrl.runtime.ranks import gather_objects
 from experiments.config.plan import START_FROM
-from experiments.training.builder import Builder
+from experiments.training.builder import Builder, own_decoder
 from experiments.training.folders import StageFolder
 from experiments.training.launch import lightning_parts, make_trainer
 from experiments.training.provenance import describe_start
@@ -38,17 +39,18 @@ def fit(
     if config.trainer.get("enable_progress_bar", True):
         callbacks.append(StageProgress(name))
     loggers = lightning_parts("logger", config.loggers, folder.path)
-    trainer = make_trainer(config.trainer | dict(hardware), callbacks, loggers, default_root_dir=folder.path)
-
     resume = fabric.broadcast(folder.resume if folder.resume.exists() else None)
+    settings = config.trainer | dict(hardware) | {"precision": fabric.broadcast(_precision(builder, folder))}
+    trainer = make_trainer(settings, callbacks, loggers, default_root_dir=folder.path)
+
     with termination.deferred():
         if fabric.is_global_zero:
-            start = describe_start(fabric)
+            start = describe_start(fabric) | {"precision": trainer.precision}
             run_id = folder.begin(module.checkpoint.config, origin, start)
             if resume:
                 notice(f"{name}: resuming from {resume.name}")
             if config.trainer.get("logger", True) and wandb_mode() != "disabled":
-                code = {"commit": start["commit"], "versions": start["versions"]}
+                code = {"commit": start["commit"], "versions": start["versions"], "precision": trainer.precision}
                 wandb_run.open(run_id, name, origin["recipe"], module.checkpoint.config | code)
         try:
             if START_FROM in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
@@ -74,3 +76,14 @@ def fit(
         if any(gather_objects(termination.requested.is_set())):
             raise termination.Terminated
     return result
+
+
+def _precision(builder: Builder, folder: StageFolder) -> Any:
+    """A stage resumes in the precision that it began in, also on another machine."""
+    config = builder.stage.config
+    if (asked := config.trainer.get("precision", AUTO)) != AUTO:
+        return asked
+    if folder.resume.exists() and (run := folder.origin()):
+        return run["starts"][-1]["precision"]
+    # A user's decoder may not be written for mixed precision, and a pretrained model chooses its own.
+    return FULL if own_decoder(builder.stage) or config.model else fastest_precision(builder.fabric.device)

@@ -19,6 +19,7 @@ from lightning_fabric.utilities.warnings import PossibleUserWarning
 
 from captionrl.errors import UserError, unknown
 from captionrl.runtime.plugins.parts import find_part, make_part
+from captionrl.runtime.precision import AUTO, BF16, FULL
 from captionrl.runtime.progress import notice
 from captionrl.runtime.termination import Terminated
 from datamodules.features.extraction import RankShard
@@ -30,8 +31,7 @@ from lightning_modules.sharded_strategy import ShardedStrategy
 
 HARDWARE = ("accelerator", "devices", "num_nodes")
 STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
-FULL_PRECISION = "32-true"
-PRECISIONS = (FULL_PRECISION, "bf16-mixed", "16-mixed")
+PRECISIONS = (FULL, BF16, "16-mixed")
 TRAINER_DEFAULTS = {
     "logger": False,
     "enable_checkpointing": False,
@@ -39,6 +39,7 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 20,
     "inference_mode": False,
+    "precision": AUTO,
 }
 WHOLE_NUMBERS = {  # and the least of each; -1 is Lightning's "no limit"
     **dict.fromkeys(("accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch"), 1),
@@ -106,6 +107,8 @@ def make_trainer(
     _quieten_lightning()
     options: dict[str, Any] = TRAINER_DEFAULTS | dict(settings) | hardware(settings)
     options["enable_progress_bar"] = False  # Lightning's goes to standard output, and floods a log file
+    if options.get("precision") == AUTO:  # a stage has chosen by now, and anything else runs in full precision
+        del options["precision"]
     if options.get("strategy", "auto") not in STRATEGIES:
         raise unknown("trainer.strategy", str(options["strategy"]), STRATEGIES)
     if options["devices"] == options["num_nodes"] == 1:
@@ -129,7 +132,7 @@ def make_trainer(
     except LIGHTNING_REFUSALS as error:
         raise UserError(f"Bad trainer setting: {error}") from error
     if trainer.precision not in PRECISIONS:
-        raise UserError(f"trainer.precision is one of {', '.join(PRECISIONS)}, not {trainer.precision}.")
+        raise UserError(f"trainer.precision is one of {', '.join((AUTO, *PRECISIONS))}, not {trainer.precision}.")
     if isinstance(options.get("val_check_interval"), str | dict) and trainer.num_devices * trainer.num_nodes > 1:
         raise UserError("Ranks' clocks differ, so on several give trainer.val_check_interval in batches.")
     # Lightning's SIGTERM handler starts a collective in the middle of another, saves nothing and exits with 0.

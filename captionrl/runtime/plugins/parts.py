@@ -19,6 +19,7 @@ from captionrl.runtime.files import value_digest
 from captionrl.runtime.plugins.file_reads import is_library, watched
 from captionrl.runtime.plugins.importing import Plugin, read_sources
 from captionrl.runtime.plugins.object_digest import object_digest
+from captionrl.runtime.precision import full_precision
 
 FROM_PYTHON = "python:"  # then the object's digest and its name
 _given: dict[str, Any] = {}  # settings hold only text, so they name an object by its key in here
@@ -153,10 +154,11 @@ def accepted_options(part: Any, positional: int) -> dict[str, Any] | None:
 def blamed(part: str) -> Iterator[None]:
     """An exception in a user's code becomes a short error that names the part and the line.
 
-    The files that the code opens are reported to the listeners of `file_reads`.
+    The files that the code opens are reported to the listeners of `file_reads`. It runs in full precision, as it did
+    when its author tried it.
     """
     try:
-        with watched():
+        with watched(), full_precision():
             yield
     except UserError:
         raise
