@@ -31,7 +31,8 @@ class Distribution:
         The `given` tokens (N,), which are being scored, are never cut. They were drawn earlier, and rounding or an
         update since then may have moved one just past the edge.
         """
-        logits = logits / self.temperature
+        if self.temperature != 1:
+            logits = logits / self.temperature
         if self.truncates:
             logits = logits.masked_fill(self._cut(logits.detach().softmax(1), given), -torch.inf)
         return logits.log_softmax(1)

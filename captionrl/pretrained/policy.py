@@ -17,6 +17,7 @@ from captionrl.networks.rows import ActiveCaptions
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
 from captionrl.policies.sampling import draw, unroll
 from captionrl.pretrained.fast_path import FastPath
+from captionrl.pretrained.frozen_head import frozen_head_log_probs
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
 from captionrl.pretrained.plain_path import PlainPath
 from captionrl.pretrained.prompts import Prompter
@@ -25,7 +26,7 @@ from captionrl.pretrained.tokenizer import PretrainedTokenizer
 lazy from captionrl.pretrained.lora import add_lora
 
 PRETRAINED = "pretrained"  # its name among the decoders
-LOGITS_AT_ONCE = 2**23  # positions × vocabulary
+LOGITS_AT_ONCE = 2**22  # positions × vocabulary
 
 
 class PretrainedPolicy(Policy):
@@ -96,7 +97,7 @@ class PretrainedPolicy(Policy):
     def logits(self, output: Tensor, ban: bool = True) -> Tensor:
         with self._autocast():
             logits = self.path.head(output).float()
-        return logits + self.ban if ban else logits
+        return logits.add_(self.ban) if ban else logits
 
     def sample(
         self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
@@ -139,18 +140,13 @@ class PretrainedPolicy(Policy):
         smoothing: float = 0.0,
         memory: Any = None,
     ) -> Tensor:
-        def log_probs(outputs: Tensor, targets: Tensor) -> Tensor:
-            of_all = distribution.log_probs(self.logits(outputs, ban), targets)
-            chosen = of_all.gather(1, targets[:, None])[:, 0]
-            return chosen.lerp(of_all.mean(1), smoothing) if smoothing else chosen
-
         real, at_once = captions != self.tokenizer.padding, max(1, LOGITS_AT_ONCE // self.tokenizer.size)
         torch.clear_autocast_cache()  # casts that were made without a gradient must not be reused with one
         with self._autocast(), self._recomputing_layers():
             outputs = self.path.outputs(features, captions, real, memory)
-        # The backward pass makes each part's logits again, so those of all positions never exist at once.
         parts = zip(outputs.split(at_once), captions[real].split(at_once), strict=True)
-        scores = torch.cat([checkpoint(log_probs, *part, use_reentrant=False) for part in parts])
+        head = partial(self.logits, ban=ban)
+        scores = torch.cat([frozen_head_log_probs(head, *part, distribution, smoothing) for part in parts])
         return scores.new_zeros(captions.shape).masked_scatter(real, scores)
 
     def _autocast(self) -> AbstractContextManager[Any]:
