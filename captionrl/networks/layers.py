@@ -1,5 +1,6 @@
 """The pieces that networks are made of."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +17,11 @@ class Dropout(nn.Dropout):
     def forward(self, inputs: Tensor) -> Tensor:
         if not self.training or self.p == 0 or inputs.device.type != "cpu":
             return super().forward(inputs)
-        # On a CPU, torch's Bernoulli sampler is several times slower than its uniform one.
-        return inputs * torch.rand(inputs.shape, dtype=torch.float32).ge_(self.p).div_(1 - self.p).to(inputs.dtype)
+        # On a CPU, torch draws one number at a time. NumPy fills 16 bits for each entry over ten times as fast.
+        generator = np.random.SFC64(int(torch.randint(2**62, ())))
+        bits = torch.from_numpy(generator.random_raw(-(-inputs.numel() // 4)).view(np.int16)[: inputs.numel()])
+        kept = bits.ge_(int(self.p * 2**16) - 2**15).view(inputs.shape).to(inputs.dtype)
+        return (inputs * kept).mul_(1 / (1 - self.p))
 
 
 def tanh(inputs: Tensor) -> Tensor:

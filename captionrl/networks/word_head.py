@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captionrl.networks.first_order import refuse_second_derivative
@@ -30,15 +31,20 @@ class WordHead(nn.Linear):
         return linear(outputs, self.weight, self.bias + self.ban if ban else self.bias).to(self.weight.dtype)
 
     def buffer(self, rows: int) -> Tensor:
-        """Room for that many rows of `probabilities`."""
+        """Room for that many rows of `probabilities`. Not in fp16, whose range is too short for rare words."""
+        if compute_dtype(self.weight) == torch.bfloat16:
+            return self.weight.new_empty(rows, self.out_features, dtype=torch.bfloat16)
         return self.weight.new_empty(rows, self.out_features + -self.out_features % ALIGNMENT)
 
     @torch.no_grad()
     def probabilities(self, outputs: Tensor, buffer: Tensor, ban: bool = True, temperature: float = 1.0) -> Tensor:
-        """The (N, V) softmax of `logits`, made in `buffer` and in no other memory."""
-        real = linear(outputs, self.weight, self.bias + self.ban if ban else self.bias, buffer[:, : self.out_features])
+        """The (N, V) softmax of `logits`, made in `buffer`."""
+        bias, real = self.bias + self.ban if ban else self.bias, buffer[:, : self.out_features]
         if temperature != 1:
-            real.div_(temperature)
+            outputs, bias = outputs / temperature, bias / temperature
+        if buffer.dtype == torch.bfloat16:
+            return torch.softmax(F.linear(outputs, self.weight, bias), 1, out=buffer)
+        linear(outputs, self.weight, bias, real)
         buffer[:, self.out_features :] = -torch.inf
         torch.softmax(buffer, 1, out=buffer)
         return real
@@ -63,7 +69,7 @@ class _LogProb(torch.autograd.Function):
         chosen = probs.gather(1, words[:, None])
         ctx.dtype = compute_dtype(weight)
         ctx.save_for_backward(outputs, weight, probs.scatter_(1, words[:, None], chosen - 1))
-        return chosen[:, 0].clamp_min(torch.finfo(probs.dtype).tiny).log()
+        return chosen[:, 0].to(weight.dtype).clamp_min(torch.finfo(probs.dtype).tiny).log()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

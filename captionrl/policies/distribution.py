@@ -45,6 +45,7 @@ class Distribution:
 
     def _cut(self, probabilities: Tensor, given: Tensor | None) -> Tensor:
         vocabulary = probabilities.shape[1]
+        probabilities = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))  # for the running sum
         likeliest = probabilities.topk(min(self.top_k or vocabulary, vocabulary)).values
         least = likeliest[:, -1:]
         if self.top_p not in (None, 1):

@@ -97,7 +97,7 @@ class PretrainedPolicy(Policy):
     def logits(self, output: Tensor, ban: bool = True) -> Tensor:
         with self._autocast():
             logits = self.path.head(output).float()
-        return logits.add_(self.ban) if ban else logits
+        return logits + self.ban if ban else logits
 
     def sample(
         self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX

@@ -99,7 +99,7 @@ class Transformer(Decoder):
             query, *new = projected[..., None, :].unbind(1)
             keys, values = (torch.cat([next(old_cache), part], 2) for part in new)
             new_cache.extend((keys, values))
-            return F.scaled_dot_product_attention(query, keys, values).flatten(1)
+            return attend(query, keys, values).flatten(1)
 
         output, weights = self._run(memory, rows, words, words.new_full((1,), state[0].shape[2]), self_attention)
         return Step(output, tuple(new_cache), {GRID: rows.from_images(weights.detach().mean(1))[:, 1:]})
@@ -109,7 +109,7 @@ class Transformer(Decoder):
 
         def self_attention(projected: Tensor) -> Tensor:
             queries, keys, values = packed.unpack(projected).permute(2, 0, 3, 1, 4)
-            attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+            attended = attend(queries, keys, values, is_causal=True)
             return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
 
         rows, positions = ActiveCaptions.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
@@ -128,3 +128,13 @@ class Transformer(Decoder):
         for block, image in zip(self.blocks, memory.blocks, strict=True):
             x, weights = block(x, self_attention, image, rows)
         return self.dropout(self.output_norm(x)), weights
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool = False) -> Tensor:
+    """All are (N, heads, t, d). On a CPU, the fused kernel's backward pass is slow on sequences as short as these."""
+    if not queries.is_cpu:
+        return F.scaled_dot_product_attention(queries, keys, values, is_causal=is_causal)
+    scores = queries @ keys.mT * queries.shape[-1] ** -0.5
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+    return scores.softmax(3) @ values
