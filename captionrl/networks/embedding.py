@@ -6,6 +6,7 @@ from captionrl.features import POOLED, Features
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.layers import ImageMap
 from captionrl.networks.reader import CaptionReader, ReaderSettings, l2_normalise
+from captionrl.networks.stepwise import StepLinear
 
 
 class EmbeddingNetwork(Network):
@@ -15,7 +16,7 @@ class EmbeddingNetwork(Network):
         super().__init__(settings, shapes)
         self.reader = CaptionReader(settings, shapes.vocabulary)
         self.image_map = ImageMap(POOLED, shapes, settings.width, settings.dropout)
-        self.caption_map = nn.Linear(settings.hidden, settings.width)
+        self.caption_map = StepLinear(settings.hidden, settings.width)
 
     def start_neutral(self) -> None:
         """Give every caption the same embedding, so that an untrained lookahead changes no word."""

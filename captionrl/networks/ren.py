@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.reader import CaptionReader, ReaderSettings
+from captionrl.networks.stepwise import StepLinear
 from captionrl.text.special import PAD
 
 
@@ -15,9 +16,9 @@ class RevaluationNetwork(Network):
         self.attention = nn.Linear(settings.hidden, 1, bias=False)
         # The first layer's input is [word state; attention-pooled states; mean state]. It is split into two layers, so
         # that the sentence part is computed once per caption instead of once per word.
-        self.from_word = nn.Linear(settings.hidden, settings.width)
+        self.from_word = StepLinear(settings.hidden, settings.width)
         self.from_sentence = nn.Linear(2 * settings.hidden, settings.width, bias=False)
-        self.output = nn.Linear(settings.width, 1)
+        self.output = StepLinear(settings.width, 1)
 
     def forward(self, captions: Tensor) -> Tensor:
         """μ_t for each token of (..., T) captions, and 0 for padding. A word's weight grows with sigmoid(μ)."""

@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captionrl.networks.first_order import refuse_second_derivative
-from captionrl.runtime.products import compute_dtype, input_gradient, linear
+from captionrl.runtime.products import compute_dtype, input_gradient, linear, pad_rows, padded_linear
 
 
 class StepRecords:
@@ -55,7 +54,7 @@ class StepLinear(nn.Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.tape is None:
-            return (F.linear if torch.is_grad_enabled() else linear)(inputs, self.weight, self.bias)
+            return (padded_linear if torch.is_grad_enabled() else linear)(inputs, self.weight, self.bias)
         return _LinearStep.apply(inputs.to(self.tape.weight.dtype), self.tape.link, self.tape)
 
     def open_tape(self) -> None:
@@ -65,7 +64,7 @@ class StepLinear(nn.Linear):
         self.tape = _Tape(records, _WeightGradients.apply(self, records, self.weight, self.bias), weight, bias)
 
     def gradients(self, inputs: Tensor, output_gradients: Tensor) -> tuple[Tensor, Tensor | None]:
-        return output_gradients.T @ inputs, None if self.bias is None else output_gradients.sum(0)
+        return pad_rows(output_gradients).T @ pad_rows(inputs), None if self.bias is None else output_gradients.sum(0)
 
 
 class StepEmbedding(nn.Embedding):

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captionrl.networks.first_order import refuse_second_derivative
-from captionrl.runtime.products import compute_dtype, linear
+from captionrl.runtime.products import compute_dtype, linear, pad_rows, padded_linear
 from captionrl.text.special import BOS, PAD, UNK
 
 ALIGNMENT = 16  # a product into rows that start on cache lines is a third faster
@@ -43,7 +42,7 @@ class WordHead(nn.Linear):
         if temperature != 1:
             outputs, bias = outputs / temperature, bias / temperature
         if buffer.dtype == torch.bfloat16:
-            return torch.softmax(F.linear(outputs, self.weight, bias), 1, out=buffer)
+            return torch.softmax(padded_linear(outputs, self.weight, bias), 1, out=buffer)
         linear(outputs, self.weight, bias, real)
         buffer[:, self.out_features :] = -torch.inf
         torch.softmax(buffer, 1, out=buffer)
@@ -75,11 +74,11 @@ class _LogProb(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         outputs, weight, residual = (tensor.to(ctx.dtype) for tensor in ctx.saved_tensors)
-        scale = -gradient.to(ctx.dtype)
+        scale, residual = -gradient.to(ctx.dtype)[:, None], pad_rows(residual)
         return (
-            (residual @ weight) * scale[:, None],
-            residual.T @ (outputs * scale[:, None]),
-            scale @ residual,
+            (residual @ weight)[: len(scale)] * scale,
+            residual.T @ pad_rows(outputs * scale),
+            (pad_rows(scale).T @ residual)[0],
             None,
             None,
         )

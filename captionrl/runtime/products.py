@@ -1,8 +1,11 @@
 """Matrix products in the form that runs fastest for a decoder's shapes.
 
-A decoding step has few input rows and large weights, so on a CPU most of its time goes into reading the weights. We cut
-the weights into blocks of consecutive rows. One thread reads each block, once and in order, and the block stays in that
-core's cache.
+A decoding step has few input rows and large weights, so in fp32 on a CPU most of its time goes into reading the
+weights. We cut the weights into blocks of consecutive rows. One thread reads each block, once and in order, and the
+block stays in that core's cache.
+
+In bf16 on a CPU, oneDNN compiles a kernel for each new shape, which takes longer than a small product and keeps a
+megabyte. Captions end at different steps, so rows are padded to one of a few counts.
 """
 
 import torch
@@ -22,7 +25,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     """`F.linear` for (N, D) inputs, without a gradient."""
     if bias is None or torch.is_autocast_enabled(inputs.device.type):
-        result = F.linear(inputs, weight, bias)
+        result = padded_linear(inputs, weight, bias)
         return result if out is None else out.copy_(result)
     out = inputs.new_empty(len(inputs), len(weight)) if out is None else out
     blocked_rows = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _is_memory_bound(inputs, weight) else 0
@@ -35,10 +38,25 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
     return out
 
 
+def padded_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for (N, D) inputs."""
+    if inputs.is_cpu and compute_dtype(weight) == torch.bfloat16:
+        return F.linear(pad_rows(inputs.bfloat16()), weight, bias)[: len(inputs)]
+    return F.linear(inputs, weight, bias)
+
+
+def pad_rows(rows: Tensor) -> Tensor:
+    """With rows of zeros added to (N, D), if its products are oneDNN's. From 128 rows on, it adds at most an eighth."""
+    if not (rows.is_cpu and rows.dtype == torch.bfloat16):
+        return rows
+    missing = -len(rows) % max(16, 2 ** len(rows).bit_length() // 16)
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows
+
+
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     """`gradient @ weight`."""
     if not _is_memory_bound(gradient, weight) or len(weight) % SUMMED_BLOCK:
-        return gradient @ weight
+        return (pad_rows(gradient) @ weight)[: len(gradient)]
     blocks = weight.unflatten(0, (-1, SUMMED_BLOCK))
     return torch.bmm(gradient.unflatten(1, blocks.shape[:2]).transpose(0, 1), blocks).sum(0)
 

@@ -1,6 +1,7 @@
 """Word decoders: policies over the data's own vocabulary, with faster ways to sample and to score."""
 
 from abc import ABC
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,7 @@ class Decoder(Policy, ABC):
     """A subclass gives `encode`, `start` and `step`, whose output is the (N, width) input of the word head."""
 
     settings: DecoderSettings
+    is_parallel = False  # it has `parallel_outputs`
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
@@ -82,10 +84,18 @@ class Decoder(Policy, ABC):
             softmax = self.head.probabilities(step.output, buffer, temperature=distribution.temperature)
             return draw(distribution.truncate_(softmax)), step.state
 
+        # One parallel pass gives the gradient sooner than the steps do, but it would draw other dropout.
+        rescores = self.is_parallel and torch.is_grad_enabled() and not self.training
         with shared_weight_gradients(self):
             memory = self.encode(features)
-            tokens = unroll(next_words, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
-        words = tokens.T[tokens.T != PAD]  # in the order in which the steps drew them
+            with torch.no_grad() if rescores else nullcontext():
+                tokens = unroll(next_words, self.reorder, self.tokenizer, rows, self.start(memory, rows), max_length)
+        drawn = tokens.T != PAD  # picks tokens in the order in which the steps drew them
+        words = tokens.T[drawn]
+        if rescores:
+            packed = Packed(tokens)
+            parallel = self.parallel_outputs(memory, tokens.unflatten(0, (-1, per_image)), packed)
+            outputs = [packed.unpack(parallel).transpose(0, 1)[drawn]]
         probabilities = softmaxes[: len(words), : self.head.out_features]
         log_probs = self.head.log_prob(torch.cat(outputs), words, probabilities, distribution.temperature)
         return padded_samples(tokens, PAD, log_probs, per_image)
@@ -106,10 +116,12 @@ class Decoder(Policy, ABC):
     ) -> Tensor:
         """`ban` rules out the tokens that are never generated. References hold UNK, so XE training switches it off."""
         packed = Packed(captions.flatten(0, 1))
-        if scheduled_sampling:
-            outputs = self._stepped_outputs(features, captions, packed, scheduled_sampling)
+        if self.is_parallel and not scheduled_sampling:
+            outputs = self.parallel_outputs(self.encode(features), captions, packed)
         else:
-            outputs = self.outputs(features, captions, packed)
+            with shared_weight_gradients(self):
+                steps = self.teacher_force(features, captions, packed, scheduled_sampling)
+                outputs = torch.cat([step.output for step in steps])
         words = packed.pack(captions)
         softmax = self.head.probabilities(outputs, self.head.buffer(len(outputs)), ban, distribution.temperature)
         log_probs = self.head.log_prob(outputs, words, distribution.truncate_(softmax, words), distribution.temperature)
@@ -117,17 +129,9 @@ class Decoder(Policy, ABC):
             log_probs = log_probs - smoothing * self.head.margin_over_mean(outputs, words)
         return packed.unpack(log_probs).view(captions.shape)
 
-    def outputs(self, features: Features, captions: Tensor, packed: Packed) -> Tensor:
-        """Every step's output, packed. A decoder that has a faster way than stepping overrides this."""
-        return self._stepped_outputs(features, captions, packed)
-
-    def _stepped_outputs(
-        self, features: Features, captions: Tensor, packed: Packed, scheduled_sampling: float = 0.0
-    ) -> Tensor:
-        with shared_weight_gradients(self):
-            return torch.cat(
-                [step.output for step in self.teacher_force(features, captions, packed, scheduled_sampling)]
-            )
+    def parallel_outputs(self, memory: Any, captions: Tensor, packed: Packed) -> Tensor:
+        """What `step` would give for each token of (B, R, T) captions, packed, and computed all at once."""
+        raise NotImplementedError
 
 
 def last_words(captions: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class Block(nn.Module):
 
 class Transformer(Decoder):
     levels = (POOLED, GRID)
+    is_parallel = True
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
@@ -104,16 +105,14 @@ class Transformer(Decoder):
         output, weights = self._run(memory, rows, words, words.new_full((1,), state[0].shape[2]), self_attention)
         return Step(output, tuple(new_cache), {GRID: rows.from_images(weights.detach().mean(1))[:, 1:]})
 
-    def outputs(self, features: Features, captions: Tensor, packed: Packed) -> Tensor:
-        """Teacher forcing: all the words are given, so all positions are computed at once."""
-
+    def parallel_outputs(self, memory: Memory, captions: Tensor, packed: Packed) -> Tensor:
         def self_attention(projected: Tensor) -> Tensor:
             queries, keys, values = packed.unpack(projected).permute(2, 0, 3, 1, 4)
             attended = attend(queries, keys, values, is_causal=True)
             return attended.transpose(1, 2).flatten(0, 1).index_select(0, packed.places).flatten(1)
 
         rows, positions = ActiveCaptions.at(packed.places, captions[0].numel()), packed.places % captions.shape[2]
-        return self._run(self.encode(features), rows, packed.pack(last_words(captions)), positions, self_attention)[0]
+        return self._run(memory, rows, packed.pack(last_words(captions)), positions, self_attention)[0]
 
     def _run(
         self,
@@ -134,6 +133,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool = Fals
     """All are (N, heads, t, d). On a CPU, the fused kernel's backward pass is slow on sequences as short as these."""
     if not queries.is_cpu:
         return F.scaled_dot_product_attention(queries, keys, values, is_causal=is_causal)
+    if queries.shape[2] == 1:  # each step has another shape, and a product would first be compiled for it
+        weights = ((queries * keys).sum(3, keepdim=True) * queries.shape[-1] ** -0.5).softmax(2)
+        return (weights * values).sum(2, keepdim=True)
     scores = queries @ keys.mT * queries.shape[-1] ** -0.5
     if is_causal:
         scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)

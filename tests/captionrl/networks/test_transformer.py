@@ -32,5 +32,5 @@ def test_both_the_cached_and_the_parallel_pass_equal_torchs_decoder():
     for block in decoder.blocks:
         x = as_torchs(block)(x, places, tgt_mask=nn.Transformer.generate_square_subsequent_mask(4))
     expected, packed = decoder.output_norm(x[0]), Packed(captions[0])
-    assert_close(decoder.outputs(features, captions, packed), expected)
+    assert_close(decoder.parallel_outputs(decoder.encode(features), captions, packed), expected)
     assert_close(torch.cat([step.output for step in decoder.teacher_force(features, captions, packed)]), expected)
