@@ -8,6 +8,7 @@ from captionrl.decoding import DecodeSettings, decode
 from captionrl.networks.decoders import DECODERS
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions
+from captionrl.policies import Distribution
 from captionrl.text.special import BOS, EOS, PAD, UNK
 from experiments.training.runner import train
 from tests import parts
@@ -86,6 +87,17 @@ def test_every_layer_learns_under_bf16_after_a_baseline(name):
         loss = decoder.sample(features, 4, 5).log_probs.sum()
     for parameter, gradient in parts.gradients(loss, decoder).items():
         assert gradient.dtype == torch.float32 and gradient.isfinite().all() and gradient.any(), parameter
+
+
+def test_bf16_gives_the_log_probabilities_and_gradients_of_fp32_up_to_rounding(name):
+    decoder, features, weights = parts.decoder(name), parts.stacked(parts.regions()), torch.randn(3, 4, 5)
+    with torch.autocast("cpu", torch.bfloat16):
+        tokens, rounded = decoder.sample(features, 4, 5, Distribution(0.6))
+    exact = decoder.score(features, tokens, Distribution(0.6))
+    assert_close(rounded, exact, atol=0.15, rtol=0.05)
+    losses = [(weights[..., : tokens.shape[2]] * values).sum() for values in (rounded, exact)]
+    ours, theirs = (torch.cat([*map(torch.flatten, parts.gradients(loss, decoder).values())]) for loss in losses)
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
 def test_it_learns_the_scenes(name, tiny):

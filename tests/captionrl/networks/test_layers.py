@@ -27,6 +27,12 @@ def test_every_form_of_the_product_equals_torchs(monkeypatch, rows, words):
     assert_close(head.probabilities(inputs, head.buffer(rows), ban=False), head(inputs).softmax(1))
 
 
+def test_bf16_rows_are_padded_with_zeros_to_a_few_counts():
+    padded = [products.pad_rows(torch.ones(rows, 1, dtype=torch.bfloat16)) for rows in range(1, 2049)]
+    assert [int(rows.count_nonzero()) for rows in padded] == list(range(1, 2049))
+    assert len({len(rows) for rows in padded}) == 40
+
+
 def test_lstm_cell_equals_torchs():
     ours, theirs = LSTMCell(3, 4), torch.nn.LSTMCell(3, 4)
     order = torch.arange(16).view(4, 4)[[0, 1, 3, 2]].flatten()  # torch puts the candidate third
