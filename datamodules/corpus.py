@@ -86,7 +86,8 @@ class Corpus:
         idf = IdfTable.from_references(tokens[trains.repeat_interleave(lengths)], lengths[trains], image[trains])
         max_length = min(LENGTH_LIMIT, int(np.quantile(lengths[trains].numpy(), LENGTH_QUANTILE)) + 1)
         vocabulary = Vocabulary(words, by_character)
-        return cls(vocabulary, rare, tokens, lengths, counts, idf.to_tensors(), max_length, digest)
+        table = {name: torch.from_numpy(array) for name, array in idf.arrays.items()}  # which torch.load reads safely
+        return cls(vocabulary, rare, tokens, lengths, counts, table, max_length, digest)
 
     def word_counts(self, images: Sequence[int]) -> Tensor:
         """(V,), how often each token occurs in these images' captions, with rare words as UNK."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from captionrl.metrics.bleu import sentence_bleu
 from captionrl.metrics.cider import IdfTable, cider_d
@@ -19,14 +19,14 @@ def _arguments(rollout: Rollout, eos: bool) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, rollout.image, references
 
 
-class CiderReward(nn.Module):
+@dataclass
+class CiderReward:
     """CIDEr-D with the training split's IDF, so that it never depends on the other images of a batch."""
 
-    def __init__(self, table: IdfTable, eos: bool = True) -> None:
-        super().__init__()
-        self.table, self.eos = table, eos
+    table: IdfTable
+    eos: bool = True
 
-    def forward(self, rollout: Rollout) -> Tensor:
+    def __call__(self, rollout: Rollout) -> Tensor:
         return cider_d(*_arguments(rollout, self.eos), self.table)
 
 

@@ -49,7 +49,7 @@ class BuiltIn(NamedTuple):
 
 
 def _cider(settings: RewardSettings, corpus: Corpus, network: None, eos: bool = True) -> Reward:
-    return CiderReward(IdfTable.from_tensors(corpus.idf), eos)
+    return CiderReward(IdfTable(corpus.idf), eos)
 
 
 def _sn(settings: RewardSettings, corpus: Corpus, network: SentenceNetwork, margin: float = 0.2) -> Reward:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captionrl.decoding.repeats import NO_RULE, RepeatRule
 from captionrl.features import Features, Level, device_of, image_count
+from captionrl.metrics.arrays import cast
 from captionrl.metrics.cider import cider_d
 from captionrl.metrics.ngrams import MAX_ORDER
 from captionrl.networks.rows import ActiveCaptions, State, select
@@ -76,8 +77,8 @@ class RankIdf:
 
     vocabulary: int
 
-    def weights(self, words: Tensor, dtype: torch.dtype) -> Tensor:
-        rarity = (words - len(SPECIAL_TOKENS) + 1).clamp_min(1).to(dtype).log()
+    def weights(self, words: Tensor, dtype: str) -> Tensor:
+        rarity: Tensor = cast((words - len(SPECIAL_TOKENS) + 1).clamp_min(1), dtype).log()
         following = rarity.new_zeros(MAX_ORDER, *words.shape)
         for shift in range(MAX_ORDER):
             following[shift, : len(words) - shift] = rarity[shift:]

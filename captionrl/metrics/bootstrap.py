@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from captionrl.metrics.bleu import bleu_from_counts
 from captionrl.metrics.scores import BLEU_NAMES, Scores
@@ -31,14 +30,14 @@ def paired_bootstrap(first: Scores, second: Scores, resamples: int = RESAMPLES, 
     if not names:
         return {}
     columns = [np.subtract(first.per_image[name], second.per_image[name])[:, None] for name in names]
-    bleu_counts = [scores.bleu_counts.numpy() for scores in (first, second) if scores.bleu_counts is not None]
+    bleu_counts = [scores.bleu_counts for scores in (first, second) if scores.bleu_counts is not None]
     table = np.hstack(columns + bleu_counts)  # (images, columns)
     sums = np.vstack([table.sum(0), _resampled_sums(table, resamples, seed)])  # row 0 is the observed sample
 
     differences = dict(zip(names, sums.T / len(table), strict=False))
     if len(bleu_counts) == 2:
-        first_bleu, second_bleu = map(bleu_from_counts, torch.from_numpy(sums[:, len(names) :]).chunk(2, dim=1))
-        differences.update(zip(BLEU_NAMES, (first_bleu - second_bleu).numpy().T, strict=True))
+        first_bleu, second_bleu = map(bleu_from_counts, np.hsplit(sums[:, len(names) :], 2))
+        differences.update(zip(BLEU_NAMES, (first_bleu - second_bleu).T, strict=True))
     return {name: _summary(values[0], values[1:]) for name, values in differences.items()}
 
 

@@ -1,136 +1,127 @@
 """CIDEr-D on token ids, for both the RL reward and the reported score."""
 
 from collections.abc import Mapping
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
-import torch
-from torch import Tensor, nn
+import numpy as np
 
-from captionrl.metrics.ngrams import MAX_ORDER, occurrences, positions_first, self_occurrences
+from captionrl.metrics.arrays import Array, cast, library_of
+from captionrl.metrics.ngrams import MAX_ORDER, occurrences, of_images, positions_first, self_occurrences
 from captionrl.text.special import PAD
 
 LENGTH_SIGMA = 6.0
-_LAST_KEY = torch.iinfo(torch.int64).max
+_LAST_KEY = np.iinfo(np.int64).max
 
 
 class NgramWeights(Protocol):
-    def weights(self, words: Tensor, dtype: torch.dtype) -> Tensor:
+    def weights(self, words: Array, dtype: str) -> Array:
         """The weight of the n-gram that starts at each position of `words` (T, ...), as (4, T, ...)."""
 
 
-class IdfTable(nn.Module):
+class IdfTable:
     """The document frequency of each n-gram: how many images have it in their references.
 
     The table is a trie of sorted keys. A word's key is its id. A longer n-gram's key combines the row of its prefix
     with the row of its last word, so keys never collide and their size does not depend on the ids.
 
     An n-gram that only one image has gets the same IDF as an unseen one, so it is not stored. The last row of each
-    order stands for all of those. Buffers are integers, so casting a model to half precision does not change them.
+    order stands for all of those.
     """
 
-    images: Tensor
-
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        for name, tensor in tensors.items():
-            self.register_buffer(name, tensor, persistent=False)
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        self._on_device: dict[Any, dict[str, Array]] = {}
 
     @classmethod
-    def from_references(cls, tokens: Tensor, lengths: Tensor, image: Tensor) -> Self:
-        """Count the n-grams of concatenated `tokens` (total,). Captions must be sorted by `image`."""
-        tokens, lengths = tokens.long(), lengths.long()
-        images, image = image.unique_consecutive(return_inverse=True)
-        tensors = {"images": torch.tensor(len(images), device=tokens.device)}
-        image = image.int().repeat_interleave(lengths)
+    def from_references(cls, tokens: Array, lengths: Array, image: Array) -> Self:
+        """Count the n-grams of concatenated `tokens` (total,), whose captions have `lengths` and are of `image`."""
+        tokens, lengths = np.asarray(tokens), np.asarray(lengths)
+        images, image = np.unique(np.asarray(image), return_inverse=True)
+        arrays, image = {"images": np.array(len(images))}, image.astype(np.int32).repeat(lengths)
         # False where a new caption starts. The extra position lets us look one token past the last caption too.
-        continues = torch.ones(len(tokens) + 1, dtype=torch.bool, device=tokens.device)
-        continues[lengths.cumsum(0)] = False
-        word_rows = torch.full_like(continues, -1, dtype=torch.int32)
+        continues = np.ones(len(tokens) + 1, bool)
+        continues[lengths.cumsum()] = False
+        word_rows = np.full(len(continues), -1, np.int32)
 
-        keys, ends = tokens, torch.arange(len(tokens), device=tokens.device)
+        keys, ends = tokens, np.arange(len(tokens))
         for order in range(1, MAX_ORDER + 1):
-            shared, frequencies, rows = _shared_keys(keys, image[ends])
-            tensors[f"keys{order}"] = torch.cat([shared, shared.new_tensor([_LAST_KEY])])
-            tensors[f"frequencies{order}"] = torch.cat([frequencies, frequencies.new_ones(1)]).int()
+            shared, frequencies, rows = _shared_keys(keys, image[ends], len(images))
+            arrays[f"keys{order}"] = np.append(shared.astype(np.int64), _LAST_KEY)
+            arrays[f"frequencies{order}"] = np.append(frequencies, 1).astype(np.int32)
             if order == 1:
                 word_rows[:-1] = rows
             if order < MAX_ORDER:
                 ends = ends + 1
-                extends = ((rows >= 0) & continues[ends] & (word_rows[ends] >= 0)).nonzero().squeeze(1)
+                extends = (rows >= 0) & continues[ends] & (word_rows[ends] >= 0)
                 ends = ends[extends]
-                keys = rows[extends].long().mul_(len(tensors["keys1"])).add_(word_rows[ends])
-        return cls(tensors)
+                keys = rows[extends] * len(arrays["keys1"]) + word_rows[ends]
+        return cls(arrays)
 
-    @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(tensors)
-
-    def to_tensors(self) -> dict[str, Tensor]:
-        return dict(self.named_buffers())
-
-    def weights(self, words: Tensor, dtype: torch.dtype) -> Tensor:
+    def weights(self, words: Array, dtype: str) -> Array:
         """The IDF of the n-gram that starts at each position of `words` (T, ...), as (4, T, ...)."""
-        frequencies = torch.ones((MAX_ORDER, *words.shape), dtype=dtype, device=words.device)
-        word_rows = rows = self._rows(1, words)
+        xp, table = library_of(words), self._beside(words)
+
+        def rows_of(order: int, keys: Array) -> Array:
+            known = table[f"keys{order}"]
+            rows = xp.searchsorted(known, keys)
+            return xp.where(known.take(rows) == keys, rows, len(known) - 1)
+
+        frequencies = xp.ones((MAX_ORDER, *words.shape), dtype=getattr(xp, dtype), device=words.device)
+        word_rows = rows = rows_of(1, words)
         for order in range(1, MAX_ORDER + 1):
             if order > 1:
-                rows = self._rows(order, rows[:-1] * len(self.get_buffer("keys1")) + word_rows[order - 1 :])
-            frequencies[order - 1, : len(rows)] = self.get_buffer(f"frequencies{order}").take(rows)
-        return (self.images.clamp(min=1) / frequencies).log()
+                rows = rows_of(order, rows[:-1] * len(table["keys1"]) + word_rows[order - 1 :])
+            frequencies[order - 1, : len(rows)] = table[f"frequencies{order}"].take(rows)
+        return xp.log(table["images"].clip(1) / frequencies)
 
-    def _rows(self, order: int, keys: Tensor) -> Tensor:
-        known = self.get_buffer(f"keys{order}")
-        rows = torch.searchsorted(known, keys)
-        return rows.masked_fill_(known.take(rows) != keys, len(known) - 1)
+    def _beside(self, words: Array) -> dict[str, Array]:
+        """The table in their library and on their device, where it is copied once."""
+        if (place := (type(words), words.device)) not in self._on_device:
+            asarray = library_of(words).asarray
+            self._on_device[place] = {name: asarray(array, device=words.device) for name, array in self.arrays.items()}
+        return self._on_device[place]
 
 
-def _shared_keys(keys: Tensor, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _shared_keys(keys: np.ndarray, image: np.ndarray, images: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The sorted keys that two or more images have, how many images have each, and each key's row there or -1."""
-    keys, sort_order = keys.sort(stable=True)  # stable, so the images of one key stay in order
-    image = image[sort_order]
-    new_key = torch.ones_like(keys, dtype=torch.bool)
-    new_key[1:] = keys[1:] != keys[:-1]
-    new_image = new_key.clone()
-    new_image[1:] |= image[1:] != image[:-1]
-    distinct = keys[new_key]
-    group = new_key.cumsum(0, dtype=torch.int32).sub_(1)
-    frequencies = group[new_image].bincount()
+    distinct, group = np.unique(keys, return_inverse=True)
+    pairs = np.sort(group * images + image)
+    frequencies = np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] // images)
     shared = frequencies > 1
-    row_of_group = shared.cumsum(0, dtype=torch.int32).sub_(1).masked_fill_(~shared, -1)
-    rows = torch.empty_like(group).scatter_(0, sort_order, row_of_group.index_select(0, group))
-    return distinct[shared], frequencies[shared], rows
+    return distinct[shared], frequencies[shared], np.where(shared, shared.cumsum() - 1, -1)[group]
 
 
 def cider_d(
-    candidates: Tensor,
-    image: Tensor,
-    references: Tensor,
+    candidates: Array,
+    image: Array,
+    references: Array,
     table: NgramWeights,
     *,
-    present: Tensor | None = None,
-    dtype: torch.dtype = torch.float32,
-) -> Tensor:
+    present: Array | None = None,
+    dtype: str = "float32",
+) -> Array:
     """CIDEr-D (N,) of `candidates` (N, T) against `references[image]` (N, R, L), on the official scale of 0 to 10.
 
     An all-PAD reference is absent, unless `present` (B, R) says that it is there and empty.
     """
+    xp = library_of(candidates)
     words, reference_words = positions_first(candidates), positions_first(references)  # (T, N), (L, R, B)
     lengths, reference_lengths = (words != PAD).sum(0), (reference_words != PAD).sum(0)
     references_per_image = (reference_lengths > 0).sum(0) if present is None else present.sum(1)
 
     # The sums run over positions, not over distinct n-grams. An n-gram that occurs k times has k positions, so each
     # position adds 1/k of its term.
-    candidate_counts = occurrences(words, words).to(dtype)  # (4, T, N)
-    idf_squared = table.weights(words, dtype).square()
-    reference_idf_squared = table.weights(reference_words, dtype).square()
-    norm = (candidate_counts * idf_squared).sum(1).sqrt()  # (4, N)
-    reference_norm = (self_occurrences(reference_words) * reference_idf_squared).sum(1).sqrt()  # (4, R, B)
+    candidate_counts = cast(occurrences(words, words), dtype)  # (4, T, N)
+    idf_squared = table.weights(words, dtype) ** 2
+    reference_idf_squared = table.weights(reference_words, dtype) ** 2
+    norm = xp.sqrt((candidate_counts * idf_squared).sum(1))  # (4, N)
+    reference_norm = xp.sqrt((self_occurrences(reference_words) * reference_idf_squared).sum(1))  # (4, R, B)
 
-    reference_counts = occurrences(words.unsqueeze(1), reference_words[..., image]).to(dtype)  # (4, T, R, N)
-    clipped_counts = reference_counts.minimum(candidate_counts.unsqueeze(2))
-    position_weight = (idf_squared / candidate_counts.clamp(min=1)).unsqueeze(2)
+    reference_counts = cast(occurrences(words[:, None], of_images(reference_words, image)), dtype)  # (4, T, R, N)
+    clipped_counts = xp.minimum(reference_counts, candidate_counts[:, :, None])
+    position_weight = (idf_squared / candidate_counts.clip(1))[:, :, None]
     overlap = (clipped_counts * reference_counts * position_weight).sum(1)  # (4, R, N)
-    norms = norm.unsqueeze(1) * reference_norm[..., image]  # (4, R, N)
-    similarity = overlap / norms.masked_fill(norms == 0, 1)
-    length_penalty = ((lengths - reference_lengths[:, image]).to(dtype).square() / (-2 * LENGTH_SIGMA**2)).exp()
-    return 10 * (similarity.mean(0) * length_penalty).sum(0) / references_per_image[image].clamp(min=1)
+    norms = norm[:, None] * reference_norm[..., image]  # (4, R, N)
+    similarity = overlap / xp.where(norms == 0, 1, norms)
+    length_penalty = xp.exp(cast(lengths - reference_lengths[:, image], dtype) ** 2 / (-2 * LENGTH_SIGMA**2))
+    return 10 * (similarity.mean(0) * length_penalty).sum(0) / references_per_image[image].clip(1)

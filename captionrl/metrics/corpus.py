@@ -1,4 +1,4 @@
-"""Running the tensor kernels over a whole corpus of text."""
+"""Running the kernels over a whole corpus of text."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,8 +7,6 @@ from itertools import chain, count, islice
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from captionrl.errors import UserError
 from captionrl.metrics.bleu import bleu_counts
@@ -33,10 +31,10 @@ def check_captions(predictions: Sequence[str], references: Sequence[Sequence[str
 
 
 class _Batch(NamedTuple):
-    candidates: Tensor  # (B, T)
-    image: Tensor  # (B,)
-    references: Tensor  # (B, R, L)
-    present: Tensor  # (B, R)
+    candidates: np.ndarray  # (B, T)
+    image: np.ndarray  # (B,)
+    references: np.ndarray  # (B, R, L)
+    present: np.ndarray  # (B, R)
 
 
 class Corpus:
@@ -58,14 +56,12 @@ class Corpus:
         references = map(" ".join, self.references)
         return list(map(" ".join, self.predictions)), [list(islice(references, n)) for n in self.reference_counts]
 
-    def bleu_counts(self) -> Tensor:
-        return self._words.per_image(lambda batch: bleu_counts(*batch[:3], present=batch.present)).double()
+    def bleu_counts(self) -> np.ndarray:
+        return self._words.per_image(lambda batch: bleu_counts(*batch[:3], present=batch.present)).astype(float)
 
-    def cider(self) -> Tensor:
+    def cider(self) -> np.ndarray:
         table = self._words.idf_table()
-        return self._words.per_image(
-            lambda batch: cider_d(*batch[:3], table, present=batch.present, dtype=torch.float64)
-        )
+        return self._words.per_image(lambda batch: cider_d(*batch[:3], table, present=batch.present, dtype="float64"))
 
     def has_only_common_ngrams(self) -> bool:
         """Whether every n-gram of the references is in all images' references, which makes every IDF 0."""
@@ -74,12 +70,12 @@ class Corpus:
         first = next(images)
         return all(ngrams == first for ngrams in images)
 
-    def rouge(self) -> Tensor:
+    def rouge(self) -> np.ndarray:
         # The official ROUGE-L splits on plain spaces alone, which makes an empty caption one empty word.
         ids = self._tokens
         if not ids.lengths.all():
             ids = _Ids([tokens or [""] for tokens in self.predictions + self.references], self.reference_counts)
-        return ids.per_image(lambda batch: rouge_l(*batch[:3], dtype=torch.float64))
+        return ids.per_image(lambda batch: rouge_l(*batch[:3], dtype="float64"))
 
     @cached_property
     def _tokens(self) -> _Ids:
@@ -103,34 +99,33 @@ def _ngrams(captions: Iterable[list[str]]) -> set[tuple[str, ...]]:
 
 
 class _Ids:
-    """Captions as one flat tensor of ids: each image's prediction, then each image's references."""
+    """Captions as one flat array of ids: each image's prediction, then each image's references."""
 
     def __init__(self, captions: list[list[str]], reference_counts: list[int]) -> None:
         self.vocabulary: dict[str, int] = defaultdict(count(PAD + 1).__next__)
         ids = chain(map(self.vocabulary.__getitem__, chain.from_iterable(captions)), [PAD])
-        self.ids = torch.from_numpy(np.fromiter(ids, dtype=np.int64))
-        self.lengths = torch.from_numpy(np.fromiter(map(len, captions), dtype=np.int64))
+        self.ids = np.fromiter(ids, dtype=np.int32)
+        self.lengths = np.fromiter(map(len, captions), dtype=np.int64)
         self.starts = self.lengths.cumsum(0) - self.lengths
-        self.counts = torch.tensor(reference_counts)
+        self.counts = np.array(reference_counts)
         self.images = len(reference_counts)
         self.first_reference = self.images + self.counts.cumsum(0) - self.counts
-        self.image_of_reference = torch.repeat_interleave(self.counts)
+        self.image_of_reference = np.arange(self.images).repeat(self.counts)
 
     def idf_table(self) -> IdfTable:
         references = self.ids[int(self.starts[self.images]) : -1]
         return IdfTable.from_references(references, self.lengths[self.images :], self.image_of_reference)
 
-    def per_image(self, kernel: Callable[[_Batch], Tensor]) -> Tensor:
+    def per_image(self, kernel: Callable[[_Batch], np.ndarray]) -> np.ndarray:
         groups = list(self._groups())
-        values = torch.cat([kernel(self._batch(images)) for images in groups])
-        return values[torch.cat(groups).argsort()]
+        values = np.concatenate([kernel(self._batch(images)) for images in groups])
+        return values[np.concatenate(groups).argsort()]
 
-    def _groups(self) -> Iterator[Tensor]:
+    def _groups(self) -> Iterator[np.ndarray]:
         """Batches of images with captions of similar length, so that one long caption does not pad all the others."""
-        longest = self.lengths[: self.images].scatter_reduce(
-            0, self.image_of_reference, self.lengths[self.images :], "amax"
-        )
-        longest, order = longest.sort(stable=True)
+        longest = np.maximum(self.lengths[: self.images], np.maximum.reduceat(self.lengths, self.first_reference))
+        order = longest.argsort(stable=True)
+        longest = longest[order]
         start = most_references = 0
         for index, (length, references) in enumerate(zip(longest.tolist(), self.counts[order].tolist(), strict=True)):
             most_references = max(most_references, references)
@@ -139,15 +134,15 @@ class _Ids:
                 start, most_references = index, references
         yield order[start:]
 
-    def _batch(self, images: Tensor) -> _Batch:
-        slots = torch.arange(int(self.counts[images].max()))
+    def _batch(self, images: np.ndarray) -> _Batch:
+        slots = np.arange(int(self.counts[images].max()))
         present = slots < self.counts[images, None]
         rows = (self.first_reference[images, None] + slots) * present
         candidates = self._padded(self.starts[images], self.lengths[images])
         references = self._padded(self.starts[rows], self.lengths[rows] * present)
-        return _Batch(candidates, torch.arange(len(images)), references, present)
+        return _Batch(candidates, np.arange(len(images)), references, present)
 
-    def _padded(self, starts: Tensor, lengths: Tensor) -> Tensor:
-        positions = torch.arange(int(lengths.max()))
+    def _padded(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        positions = np.arange(int(lengths.max()))
         # Index -1 is the PAD at the end of `ids`.
-        return self.ids.take((starts[..., None] + positions).masked_fill_(positions >= lengths[..., None], -1))
+        return self.ids.take(np.where(positions < lengths[..., None], starts[..., None] + positions, -1))

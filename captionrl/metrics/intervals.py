@@ -69,6 +69,6 @@ def image_values(scores: Scores, name: str) -> np.ndarray:
         return np.array(scores.per_image[name])
     counts = scores.bleu_counts
     assert counts is not None
-    leave_one_out = bleu_from_counts(counts.sum(0) - counts)[:, BLEU_NAMES.index(name)].numpy()
+    leave_one_out = bleu_from_counts(counts.sum(0) - counts)[:, BLEU_NAMES.index(name)]
     values: np.ndarray = scores.corpus[name] + (len(counts) - 1) * (leave_one_out.mean() - leave_one_out)
     return values

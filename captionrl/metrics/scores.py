@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from captionrl.errors import UserError, unknown
 from captionrl.metrics import java
@@ -50,7 +50,7 @@ class Scores:
     per_image: dict[str, list[float]] = field(default_factory=dict, repr=False)  # in the order of the predictions
     notes: list[str] = field(default_factory=list)
     # Corpus BLEU is no mean of per-image values, so resampling images needs each image's counts.
-    bleu_counts: Tensor | None = field(default=None, repr=False, compare=False)
+    bleu_counts: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def add(self, other: Scores) -> None:
         """Take in other metrics of the same captions."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 from captionrl.metrics import score_captions
@@ -79,7 +78,7 @@ def test_coverage_of_corpus_bleu():
     def counts(skill):
         totals = generator.integers(6, 14, population)[:, None] - np.arange(4)
         matched = generator.binomial(totals, (skill * ease[:, None]) ** np.arange(1, 5))
-        return torch.from_numpy(np.column_stack([matched, totals, np.full(population, 10)])).double()
+        return np.column_stack([matched, totals, np.full(population, 10)]).astype(float)
 
     def bleu(of):
         return bleu_from_counts(of.sum(0))[3].item()

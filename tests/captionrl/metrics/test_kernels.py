@@ -61,14 +61,15 @@ def official(scorer, candidates, references):
     ids=["repeats", "ordinary", "shorter than an n-gram", "huge ids"],
 )
 @pytest.mark.parametrize("seed", range(3))
-def test_kernels_equal_pycocoevalcap(words, longest, images, seed):
+@pytest.mark.parametrize("as_array", [torch.asarray, torch.Tensor.numpy], ids=["torch", "numpy"])
+def test_kernels_equal_pycocoevalcap(words, longest, images, seed, as_array):
     candidates, references = random_corpus(seed, words, longest, images)
     image = torch.randint(images, (3 * images,), generator=torch.Generator().manual_seed(seed))
-    batch = padded(candidates)[image], image, stacked(references)
+    batch = [as_array(part) for part in (padded(candidates)[image], image, stacked(references))]
 
-    torch.testing.assert_close(cider_d(*batch, table_of(references)), official(Cider(), candidates, references)[image])
-    torch.testing.assert_close(sentence_bleu(*batch), official(Bleu(), candidates, references).T[image])
-    torch.testing.assert_close(rouge_l(*batch), official(Rouge(), candidates, references)[image])
+    found = cider_d(*batch, table_of(references)), sentence_bleu(*batch).T, rouge_l(*batch)
+    for scores, scorer in zip(found, (Cider(), Bleu(), Rouge()), strict=True):
+        torch.testing.assert_close(torch.asarray(scores).float(), official(scorer, candidates, references)[..., image])
 
 
 def test_counts_above_255_do_not_wrap():
@@ -107,7 +108,7 @@ def test_half_precision_changes_nothing():
     batch, table = (padded(candidates), torch.arange(12), stacked(references)), table_of(references)
     expected = cider_d(*batch, table), sentence_bleu(*batch), rouge_l(*batch)
     with torch.autocast("cpu", torch.bfloat16):
-        found = cider_d(*batch, table.to(torch.bfloat16)), sentence_bleu(*batch), rouge_l(*batch)
+        found = cider_d(*batch, table), sentence_bleu(*batch), rouge_l(*batch)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -115,14 +116,5 @@ def test_kernels_never_read_a_value_back_from_the_device():
     # Meta tensors have no values, so anything that would wait for a GPU raises.
     candidates, references = random_corpus(0, list(range(1, 9)), 12)
     batch = [tensor.to("meta") for tensor in (padded(candidates), torch.arange(12), stacked(references))]
-    scores = cider_d(*batch, table_of(references).to("meta")), sentence_bleu(*batch), rouge_l(*batch)
+    scores = cider_d(*batch, table_of(references)), sentence_bleu(*batch), rouge_l(*batch)
     assert [tuple(score.shape) for score in scores] == [(12,), (12, 4), (12,)]
-
-
-def test_table_survives_a_file_and_stays_out_of_checkpoints(tmp_path):
-    candidates, references = random_corpus(0, list(range(1, 9)), 12)
-    batch, table = (padded(candidates), torch.arange(12), stacked(references)), table_of(references)
-    torch.save(table.to_tensors(), tmp_path / "idf.pt")
-    loaded = IdfTable.from_tensors(torch.load(tmp_path / "idf.pt", weights_only=True))
-    assert torch.equal(cider_d(*batch, loaded), cider_d(*batch, table))
-    assert not loaded.state_dict()

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -223,3 +225,12 @@ def test_per_image_files_keep_text_as_text(write, references, tmp_path):
     assert json.loads((tmp_path / "out.json").read_text())[0] == {"image_id": 42, "caption": "=1+1", "ROUGE-L": 0}
     with pytest.raises(UserError, match="directory"):
         write_per_image(scores, tmp_path)
+
+
+def test_the_score_command_does_not_wait_for_torch(tmp_path):
+    (tmp_path / "references.json").write_text('{"1.jpg": ["a dog runs"], "2.jpg": ["a cat sits"]}')
+    (tmp_path / "results.json").write_text('{"1.jpg": "a dog", "2.jpg": "a cat"}')
+    command = [sys.executable, "-X", "importtime", "-c", "from experiments.cli import main; main()", "score"]
+    files = [tmp_path / "results.json", tmp_path / "references.json", "--against", tmp_path / "results.json"]
+    imported = subprocess.run([*command, *files], capture_output=True, text=True, check=True).stderr.split()
+    assert "numpy" in imported and "torch" not in imported
