@@ -5,6 +5,8 @@ from unittest.mock import Mock
 
 import torch
 
+import experiments
+from benchmarks import colour_credit
 from captionrl.checkpoint import Checkpoint
 from captionrl.networks.ren import RevaluationNetwork
 from captionrl.text.special import EOS
@@ -28,6 +30,11 @@ def test_eq_18_learns_to_weight_the_word_that_decides_the_reward():
     weights = ren(tokens).sigmoid()
     assert weights[tokens == A].min() > weights[tokens != A].max()
     assert weights[tokens == A].mean() > 0.8 > 0.3 > weights[tokens != A].mean()
+
+
+def test_the_exact_gradient_finds_the_colour_word_on_the_scenes(tmp_path):
+    keys = colour_credit.task(0, tmp_path) | colour_credit.REN | {"trainer.max_steps": 160}
+    assert colour_credit.colour_weight(experiments.train("rl-scst", keys)) > 2
 
 
 def pretrained(recipe, tiny):
