@@ -31,7 +31,7 @@ class DataSettings:
     features: str | None = None  # ready features, where they do not lie beside the annotations
     encoder: str = PATCHES  # or a timm name
     encoder_weights: str | None = None  # a file, or "random"
-    encoder_precision: str = AUTO  # or 32-true, or bf16-mixed
+    encoder_precision: str = FULL  # or bf16-mixed, or auto
     model: str | None = None  # a pretrained vision-language model's hub id or folder, in place of the encoder
     revision: str | None = None  # of that model on the hub; by default the latest
     prompt: str = DEFAULT_PROMPT
@@ -73,7 +73,7 @@ class PreparedData:
         self.store = FeatureStore.for_encoder(self.cache_dir, self.spec)
 
     def _extracts_in_bf16(self, spec: EncoderSpec) -> bool:
-        """Each precision has its own store. By default, one that exists is used, so that nothing is extracted twice."""
+        """Each precision has its own store. `auto` takes one that exists, so that nothing is extracted twice."""
         if spec.name in (PATCHES, READY) or spec.prompt is not None:
             return False
         if self.settings.encoder_precision != AUTO:

@@ -120,7 +120,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
 def data_settings(trained: Mapping[str, Any], given: Mapping[str, Any], run: Path) -> DataSettings:
     """The data that a stage was trained on, with the user's word on where things lie now."""
     names = [setting.name for setting in fields(DataSettings)]
-    settings = {"encoder_precision": FULL} | {name: trained[name] for name in names if name in trained}  # as in 0.1
+    settings = {name: trained[name] for name in names if name in trained}
     if given.get("data"):
         settings["features"] = None
     elif (data := Path(settings["data"])).is_absolute() and not data.exists():

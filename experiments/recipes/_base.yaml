@@ -15,4 +15,3 @@ tiny:
   min_epoch_batches: 1
   min_count: 1
   scene_count: 64
-  trainer: {precision: 32-true}  # products this small gain nothing from bf16

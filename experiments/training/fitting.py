@@ -81,7 +81,7 @@ def fit(
 def _precision(builder: Builder, folder: StageFolder) -> Any:
     """A stage resumes in the precision that it began in, also on another machine."""
     config = builder.stage.config
-    if (asked := config.trainer.get("precision", AUTO)) != AUTO:
+    if (asked := config.trainer.get("precision", FULL)) != AUTO:
         return asked
     if folder.resume.exists() and (run := folder.origin()):
         return run["starts"][-1]["precision"]

@@ -39,7 +39,7 @@ TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 20,
     "inference_mode": False,
-    "precision": AUTO,
+    "precision": FULL,
 }
 WHOLE_NUMBERS = {  # and the least of each; -1 is Lightning's "no limit"
     **dict.fromkeys(("accumulate_grad_batches", "log_every_n_steps", "check_val_every_n_epoch"), 1),
