@@ -10,7 +10,9 @@ length_penalty: 0.6
 optimiser: {lr: 4.0e-4, schedule: cosine, warmup_steps: 10}
 trainer: {max_epochs: 1, gradient_clip_val: 1.0}
 paper: {batch_size: 16, image_size: null}
-small: {batch_size: 4}
+small:
+  batch_size: 4
+  trainer: {max_epochs: 2}
 tiny:
   model: tiny
   decoder: {width: 16}
