@@ -13,5 +13,6 @@ paper:
 small:
   encoder: vit_base_patch32_clip_quickgelu_224.openai
   encoder_weights: hf-hub:timm/vit_base_patch32_clip_224.openai/open_clip_model.safetensors
+  sampling: {temperature: 0.5}
   optimiser: {lr: 1.5e-4}
   trainer: {max_epochs: 7}

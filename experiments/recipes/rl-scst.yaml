@@ -10,8 +10,9 @@ paper:
   trainer: {max_epochs: 30}
 small:
   sample_dropout: false
+  sampling: {temperature: 0.4}  # cool samples lie near the greedy caption, which is what is scored
   optimiser: {lr: 4.0e-4, schedule: cosine}
-  trainer: {max_epochs: 4}
+  trainer: {max_epochs: 3}
 tiny:
   samples: 3
   optimiser: {lr: 1.0e-3}

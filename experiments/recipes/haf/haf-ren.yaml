@@ -7,5 +7,6 @@ paper:
   ren: {estimator: eq18}
   trainer: {max_epochs: 10}
 small:
+  baseline: leave-one-out
   optimiser: {lr: 5.0e-5}
-  trainer: {max_epochs: 2}
+  trainer: {max_epochs: 1}

@@ -7,4 +7,4 @@ paper:
 small:
   baseline: leave-one-out  # in so few steps, the greedy baseline's variance costs much of the gain
   optimiser: {lr: 2.0e-4}
-  trainer: {max_epochs: 5}
+  trainer: {max_epochs: 4}

@@ -5,4 +5,3 @@ paper:
   optimiser: {lr: 1.0e-4}
 small:
   decoder: {deep_output: true}
-  trainer: {max_epochs: 8}
