@@ -37,7 +37,8 @@ class IdfTable:
         """Count the n-grams of concatenated `tokens` (total,), whose captions have `lengths` and are of `image`."""
         tokens, lengths = np.asarray(tokens), np.asarray(lengths)
         images, image = np.unique(np.asarray(image), return_inverse=True)
-        arrays, image = {"images": np.array(len(images))}, image.astype(np.int32).repeat(lengths)
+        image = image.astype(np.int32).repeat(lengths)
+        arrays: dict[str, Array] = {"images": np.array(len(images))}
         # False where a new caption starts. The extra position lets us look one token past the last caption too.
         continues = np.ones(len(tokens) + 1, bool)
         continues[lengths.cumsum()] = False
