@@ -81,8 +81,8 @@ def test_the_best_epoch_is_kept(tiny, mlpr_run, command):
 
 def test_a_stage_that_stops_in_mid_epoch_is_validated(tiny):
     xe, rl = train("rl-scst", tiny | {"rl-scst.trainer.max_steps": 2})
-    assert (xe.result["step"] > 2, rl.result["step"]) == (True, 2)
-    assert "CIDEr" in rl.result["val"]
+    assert xe.result["step"] > 2
+    assert [row["step"] for row in rl.folder.read_curves() if "val/CIDEr" in row] == [0, 2]
 
 
 def test_start_from_takes_a_finished_stage(tiny, mlpr_run):
@@ -139,7 +139,7 @@ def test_what_any_of_the_users_recipes_says_about_the_data_holds_for_every_stage
 
 
 @pytest.mark.parametrize(
-    ("trainer", "epochs"), [("{max_steps: 999}", -1), ("{max_steps: 999, max_epochs: 7}", 7), ("{max_steps: -1}", 4)]
+    ("trainer", "epochs"), [("{max_steps: 999}", -1), ("{max_steps: 999, max_epochs: 7}", 7), ("{max_steps: -1}", 3)]
 )
 def test_a_number_of_steps_lifts_only_the_built_in_limit_on_epochs(tmp_path, trainer, epochs):
     (tmp_path / "rl.yaml").write_text(f"extends: rl-scst\ntrainer: {trainer}")
@@ -149,7 +149,7 @@ def test_a_number_of_steps_lifts_only_the_built_in_limit_on_epochs(tmp_path, tra
 def test_a_handful_of_images_is_enough_to_learn_from_at_the_default_settings(command, own_data, tmp_path):
     keys = {"data": own_data, "size": "small", "encoder": "patches", "decoder.width": 64, "runs_dir": tmp_path}
     (stage,) = command("train", "pretrain-xe", "--json", **keys).json["stages"]
-    assert json.loads((tmp_path / stage["dir"] / "curves.jsonl").read_text().splitlines()[-1])["step"] == 6 * 20
+    assert json.loads((tmp_path / stage["dir"] / "curves.jsonl").read_text().splitlines()[-1])["step"] == 8 * 20
     assert stage["val"]["length"] > 4 and stage["val"]["CIDEr"] > 0.5
 
 

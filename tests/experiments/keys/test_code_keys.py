@@ -52,7 +52,7 @@ STAGES = {
     "embedding": ("pretrain-embedding", {}),
     "cider": ("rl-scst", {"decoder": "fed-lstm"}),
     "bleu": ("rl-scst", {"decoder": "fed-lstm", "rewards.bleu.weight": 1, "baseline": "leave-one-out"}),
-    "haf": ("rl-haf", {"rewards.sn.weight": 1}),
+    "haf": ("rl-haf", {"rewards.sn.weight": 1, "baseline": "frozen"}),
 }
 RL = {"cider", "bleu", "haf"}
 CAPTIONERS = RL | {"xe", "transformer"}
@@ -114,7 +114,7 @@ def clone(copied):
     ("part", "stale"),
     [
         (bleu_from_counts, {"bleu"}),
-        (CiderReward.forward, RL),
+        (CiderReward.__call__, RL),
         (cider_d, CAPTIONERS),  # it picks the best model
         (policy_loss, RL),
         (ranking_loss, {"embedding"}),
