@@ -58,7 +58,7 @@ def _words(explanation: Explanation, model: Checkpoint) -> list[Word] | None:
 
 
 def _as_base64(cells: Tensor) -> str:
-    return base64.b64encode((255 * cells / cells.max()).byte().numpy().tobytes()).decode()
+    return base64.b64encode((255 * cells / cells.max()).round().byte().numpy().tobytes()).decode()
 
 
 def _features(run: Run, model: Checkpoint, images: list[int]) -> Features:
