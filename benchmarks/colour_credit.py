@@ -1,6 +1,5 @@
 """REN beside even credit on the scenes, with a reward that only the colour word decides."""
 
-import json
 import tempfile
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +12,7 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.text.special import EOS
 from datamodules.sources.scenes import COLOURS
 from experiments import Run, train
+from experiments.training.folders import StageFolder
 from rewards.mix import Rewards
 from rewards.rollout import Rollout
 
@@ -52,7 +52,7 @@ def to_the_colour(rollout: Rollout, rewards: Rewards, advantages: torch.Tensor) 
 
 def steps_to_target(run: Run) -> int | None:
     """To the end of the first 20 steps whose samples earn that much."""
-    rows = map(json.loads, (run.dir / "curves.jsonl").read_text().splitlines())
+    rows = StageFolder(run.dir).read_curves()
     return next((values["step"] for values in rows if values.get("rl/reward", 0) >= TARGET), None)
 
 

@@ -1,7 +1,5 @@
 """bf16 is used where the hardware has it, and changes neither a resumed run, nor a score, nor a user's code."""
 
-import json
-
 import pytest
 import torch
 
@@ -9,8 +7,9 @@ from captionrl import Captioner
 from datamodules.prepared import DataSettings, PreparedData
 from experiments import evaluate, train
 from experiments.training import fitting
+from experiments.training.folders import StageFolder
 from lightning_modules.xe import XeModule
-from tests.cluster.harness import assert_same_stage
+from tests.cluster.harness import assert_same_stage, rows
 
 AUTO = {"trainer.precision": "auto", "trainer.accelerator": "cpu"}
 BACKBONE = {"encoder": "test_vit", "encoder_weights": "random", "image_size": 32}
@@ -29,7 +28,7 @@ def hardware(monkeypatch):
 
 
 def precisions(run):
-    return [start["precision"] for start in json.loads((run.dir / "run.json").read_text())["starts"]]
+    return [start["precision"] for start in StageFolder(run.dir).origin()["starts"]]
 
 
 def test_a_stage_resumes_in_the_precision_that_it_began_in(hardware, tiny, tmp_path, monkeypatch):
@@ -62,9 +61,8 @@ def test_validation_and_a_users_reward_run_in_full_precision(hardware, tiny, mon
     caption, types = XeModule.caption, set()
     monkeypatch.setattr(XeModule, "caption", lambda *given: types.add(product_type()) or caption(*given))
     run = train("rl-scst", tiny | AUTO | {"seed": 2, "rewards.exact.use": is_in_full_precision})
-    rows = [json.loads(line) for line in (run.dir / "curves.jsonl").read_text().splitlines()]
     assert precisions(run) == ["bf16-mixed"] and types == {torch.float32}
-    assert {row["reward/exact"] for row in rows if "reward/exact" in row} == {1}
+    assert {row["reward/exact"] for row in rows(run.dir) if "reward/exact" in row} == {1}
     assert evaluate(run, {"split": "val"})["CIDEr"] == run.val["CIDEr"]
 
 

@@ -83,6 +83,7 @@ def test_a_stage_that_stops_in_mid_epoch_is_validated(tiny):
     xe, rl = train("rl-scst", tiny | {"rl-scst.trainer.max_steps": 2})
     assert xe.result["step"] > 2
     assert [row["step"] for row in rl.folder.read_curves() if "val/CIDEr" in row] == [0, 2]
+    assert "CIDEr" in rl.result["val"]
 
 
 def test_start_from_takes_a_finished_stage(tiny, mlpr_run):
