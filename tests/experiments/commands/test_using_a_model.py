@@ -129,6 +129,14 @@ def test_an_ensemble_refuses_models_that_do_not_fit(command, mlpr_run, tmp_path,
     assert message in command("evaluate", mlpr_run, ensemble=tmp_path / "other.ckpt").err
 
 
+@pytest.mark.parametrize(("more", "status"), [([], 0), ([__file__], 1)])
+def test_the_script_prints_all_and_keeps_its_status_though_it_skips_teardown(mlpr_run, scenes, more, status):
+    script = "from experiments.cli.script import run; run()"
+    words = [sys.executable, "-c", script, "caption", mlpr_run, scenes / "images", *more]
+    finished = subprocess.run(words, capture_output=True, text=True)
+    assert (finished.returncode, len(finished.stdout.splitlines())) == (status, 64)
+
+
 def test_captioner_imports_none_of_the_training_code():
     others = {"datamodules", "rewards", "lightning_modules", "experiments", "pytorch_lightning", "wandb"}
     code = f"import sys; from captionrl import Captioner; print(set(sys.modules) & {others})"
