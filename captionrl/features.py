@@ -21,14 +21,18 @@ class Level(NamedTuple):
     @classmethod
     def stack(cls, images: Sequence[Tensor]) -> Level:
         """Batch the (K, D) vectors of each image, where K may differ."""
-        counts = torch.tensor([len(vectors) for vectors in images])
-        if counts.min() == counts.max():
-            return cls(torch.stack(list(images)))
-        return cls(pad_sequence(list(images), batch_first=True), torch.arange(int(counts.max())) < counts[:, None])
+        return cls.with_counts(pad_sequence(list(images), batch_first=True), [len(vectors) for vectors in images])
+
+    @classmethod
+    def with_counts(cls, vectors: Tensor, counts: Sequence[int]) -> Level:
+        """`vectors` are padded to the largest of the images' `counts`."""
+        longest = vectors.shape[1]
+        return cls(vectors, None if min(counts) == longest else torch.arange(longest) < torch.tensor(counts)[:, None])
 
     def to(self, device: torch.device) -> Level:
-        mask = None if self.mask is None else self.mask.to(device, non_blocking=True)
-        return Level(self.vectors.to(device, non_blocking=True), mask)
+        non_blocking = device.type == "cuda"  # a copy to the host would not be complete when it is first read
+        mask = None if self.mask is None else self.mask.to(device, non_blocking=non_blocking)
+        return Level(self.vectors.to(device, non_blocking=non_blocking), mask)
 
     def mean(self) -> Tensor:
         if self.mask is None:

@@ -3,10 +3,15 @@
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captionrl.features import Features
+from captionrl.runtime.shapes import has_fixed_shapes
+from captionrl.text.special import PAD
 from datamodules.records import ImageFiles
+
+LENGTH_MULTIPLE = 8  # with fixed shapes, references come in few lengths, since each needs CUDA graphs of its own
 
 
 @dataclass
@@ -38,7 +43,17 @@ class Batch:
         return self.all_references[self.share]
 
     def to(self, device: torch.device) -> Batch:
-        features = {name: level.to(device) for name, level in self.features.items()}
+        references = self.all_references
+        if has_fixed_shapes(device):
+            references = F.pad(references, (0, -references.shape[2] % LENGTH_MULTIPLE), value=PAD)
         return replace(
-            self, index=self.index.to(device), features=features, all_references=self.all_references.to(device)
+            self,
+            index=self.index.to(device, non_blocking=device.type == "cuda"),
+            features={name: level.to(device) for name, level in self.features.items()},
+            all_references=references.to(device, non_blocking=device.type == "cuda"),
         )
+
+    def pin_memory(self) -> Batch:
+        """A DataLoader calls this, so that copying the features to a GPU does not hold up the host."""
+        features = {name: level._replace(vectors=level.vectors.pin_memory()) for name, level in self.features.items()}
+        return replace(self, features=features)

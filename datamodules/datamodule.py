@@ -12,6 +12,7 @@ from captionrl.networks.base import Shapes
 from captionrl.runtime.progress import notice
 from captionrl.runtime.ranks import gather_objects
 from datamodules.batch import Batch
+from datamodules.features.device_level import DeviceLevel, fits_on
 from datamodules.features.extraction import RankShard, extract
 from datamodules.loading import (
     START,
@@ -21,6 +22,7 @@ from datamodules.loading import (
     ResumePosition,
     TrainingSampler,
     outlast_sigterm,
+    usual_workers,
     worker_start_method,
 )
 from datamodules.prepared import PreparedData
@@ -39,7 +41,7 @@ class CaptionDataModule(pl.LightningDataModule):
         levels: Sequence[str],
         batch_size: int = 64,
         seed: int = 0,
-        workers: int = 0,
+        workers: int | None = None,
         held_out: str = "val",
         min_epoch_batches: int = 1,
     ) -> None:
@@ -66,6 +68,10 @@ class CaptionDataModule(pl.LightningDataModule):
     def _trainer(self) -> pl.Trainer:
         assert self.trainer is not None
         return self.trainer
+
+    @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
     def _splits_in_data(self) -> dict[str, Sequence[int]]:
         return {split: images for split in SPLITS if (images := self.data.split(split))}
@@ -115,7 +121,12 @@ class CaptionDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[Batch]:
         images, at_least = self.splits["train"], self.min_epoch_batches
-        return self._loader(TrainingSampler(images, self.batch_size, self.seed, self.share, self.start, at_least))
+        sampler = TrainingSampler(images, self.batch_size, self.seed, self.share, self.start, at_least)
+        if self.workers or not fits_on(self._device, self.reader.levels, images):
+            workers = usual_workers(self._device, self.trainer.num_devices if self.trainer else 1)
+            return self._loader(sampler, workers)
+        levels = {name: DeviceLevel(reader, images, self._device) for name, reader in self.reader.levels.items()}
+        return self._loader(sampler, on_device=BatchReader(self.data.images, self.data.corpus, levels, self.data.files))
 
     def state_dict(self) -> dict[str, int]:
         progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress
@@ -138,14 +149,18 @@ class CaptionDataModule(pl.LightningDataModule):
     def in_order(self, split: str) -> DataLoader[Batch]:
         return self._loader(OrderedSampler(self.splits[split], EVALUATION_BATCH_SIZE, self.share))
 
-    def _loader(self, sampler: Iterable[BatchIndices]) -> DataLoader[Batch]:
+    def _loader(
+        self, sampler: Iterable[BatchIndices], usual_workers: int = 0, on_device: BatchReader[DeviceLevel] | None = None
+    ) -> DataLoader[Batch]:
+        workers = usual_workers if self.workers is None else self.workers
         return DataLoader(
-            self.reader,
+            on_device or self.reader,
             sampler=sampler,
             batch_size=None,
-            num_workers=self.workers,
-            persistent_workers=self.workers > 0,
-            multiprocessing_context=worker_start_method() if self.workers else None,
+            num_workers=workers,
+            pin_memory=self._device.type == "cuda" and not on_device,
+            persistent_workers=workers > 0,
+            multiprocessing_context=worker_start_method() if workers else None,
             worker_init_fn=outlast_sigterm,
             generator=torch.Generator(),  # its own, or starting a loader would move the training's random numbers
         )

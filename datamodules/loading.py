@@ -17,6 +17,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from captionrl.errors import UserError
 from datamodules.batch import Batch
 from datamodules.corpus import Corpus
+from datamodules.features.device_level import DeviceLevel
 from datamodules.features.extraction import RankShard
 from datamodules.features.store import LevelReader
 from datamodules.records import ImageFiles, ImageRecord
@@ -33,14 +34,15 @@ class ResumePosition(NamedTuple):
 
 
 START = ResumePosition(0, 0)
+MOST_WORKERS = 4
 
 
-class BatchReader(Dataset[Batch]):
+class BatchReader[L: LevelReader | DeviceLevel](Dataset[Batch]):
     def __init__(
         self,
         images: Sequence[ImageRecord],
         corpus: Corpus,
-        levels: Mapping[str, LevelReader],
+        levels: Mapping[str, L],
         files: ImageFiles | None = None,
     ) -> None:
         self.images, self.corpus, self.levels, self.files = images, corpus, levels, files
@@ -113,6 +115,12 @@ class OrderedSampler(_ShardedSampler):
 
     def __iter__(self) -> Iterator[BatchIndices]:
         return (BatchIndices(batch, slice(0, len(batch))) for batch in self.batches)
+
+
+def usual_workers(device: torch.device, ranks_on_node: int) -> int:
+    """On a CPU, a worker would only take a core from the training."""
+    spare_cores = (os.process_cpu_count() or 1) // ranks_on_node - 1
+    return 0 if device.type == "cpu" else max(0, min(MOST_WORKERS, spare_cores))
 
 
 def worker_start_method() -> str:

@@ -42,7 +42,7 @@ class LevelReader:
                 self.unchecked[image] = False
                 if count < longest:
                     slot[count:] = 0
-        return Level(batch, None if min(counts) == longest else torch.arange(longest) < torch.tensor(counts)[:, None])
+        return Level.with_counts(batch, counts)
 
 
 def damaged_in_use(path: Path) -> UserError:

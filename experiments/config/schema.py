@@ -36,7 +36,7 @@ class StageConfig(DataSettings, ModuleSettings):
     runs_dir: str = "runs"
     batch_size: int = 64  # images in a step, over all ranks
     min_epoch_batches: int = 20  # an epoch passes over a small data set until it has this many
-    workers: int = 0  # loader processes for each rank
+    workers: int | None = None  # loader processes for each rank; by default a few for a GPU, and none for a CPU
     save_minutes: float = 10  # between resume checkpoints, beside the one after each epoch
     trainer: dict[str, Any] = field(default_factory=dict)  # passed to Lightning's Trainer
     callbacks: dict[str, PartSettings | None] = field(default_factory=dict)

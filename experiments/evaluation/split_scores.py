@@ -47,7 +47,7 @@ class EvaluateKeys(ModelKeys):
     features: str | None = None
     cache_dir: str | None = None
     encoder_precision: str | None = None
-    workers: int = 0
+    workers: int | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
