@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.reader import cosines, flatten_references
+from captionrl.networks.reader import cosines
 from captionrl.networks.sentence import SentenceNetwork, sentence_hinge
+from captionrl.text.special import PAD
 from datamodules.batch import Batch
 from rewards.rollout import Rollout
 
@@ -30,19 +31,19 @@ class SentenceReward(nn.Module):
     def __init__(self, network: SentenceNetwork, margin: float = 0.2) -> None:
         super().__init__()
         self.network, self.margin = network.requires_grad_(False).eval(), margin
-        self._embedded: tuple[Batch, Tensor, Tensor] | None = None
+        self._embedded: tuple[Batch, Tensor] | None = None
 
     def forward(self, rollout: Rollout) -> Tensor:
-        references, reference_image = self._references(rollout.batch)
-        own = (rollout.image + rollout.batch.share.start)[:, None] == reference_image
-        return -sentence_hinge(
-            cosines(self.network.embed_candidates(rollout.tokens), references), own, ~own, self.margin
-        )
+        references = rollout.batch.all_references  # (images on all ranks, R, L)
+        images = torch.arange(len(references), device=references.device)
+        own = ((rollout.image + rollout.batch.share.start)[:, None] == images)[..., None]
+        is_present = references[..., 0] != PAD
+        similarity = cosines(self.network.embed_candidates(rollout.tokens), self._embed_references(rollout.batch))
+        return -sentence_hinge(similarity, (own & is_present).flatten(1), (~own & is_present).flatten(1), self.margin)
 
     @torch.no_grad()
-    def _references(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _embed_references(self, batch: Batch) -> Tensor:
         """A step scores the same batch several times."""
         if self._embedded is None or self._embedded[0] is not batch:
-            captions, image = flatten_references(batch.all_references)
-            self._embedded = batch, self.network.embed_references(captions), image
-        return self._embedded[1:]
+            self._embedded = batch, self.network.embed_references(batch.all_references.flatten(0, 1))
+        return self._embedded[1]

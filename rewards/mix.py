@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from captionrl.errors import UserError
 from captionrl.features import LEVELS
 from captionrl.runtime.plugins.parts import blamed
+from captionrl.runtime.shapes import has_fixed_shapes
 from rewards.rollout import Reward, Rollout
 
 
@@ -85,7 +86,7 @@ def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
     try:
         values = _padded_words(name, result, rollout) if by_word else result
         values = values.copy() if isinstance(values, np.ndarray) else values  # torch refuses reversed strides
-        scores = torch.as_tensor(values, dtype=torch.float32, device=rollout.policy_tokens.device).detach()
+        scores = torch.as_tensor(values, dtype=torch.float32).detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"The reward '{name}' must return a list of numbers, not {result!r:.80}.") from error
     if not by_word and scores.shape != (len(rollout),):
@@ -94,12 +95,13 @@ def checked(name: str, reward: Reward, rollout: Rollout) -> Tensor:
             f"The reward '{name}' must return one number per caption: {len(rollout)}, not {got}. "
             "A per-word reward returns a list of lists."
         )
-    if not scores.isfinite().all():
+    # Looking at a GPU's values makes the host wait. The curves catch what a built-in reward's network does wrong.
+    if not (built_in and has_fixed_shapes(scores.device)) and not scores.isfinite().all():
         row = int(scores.isfinite().logical_not().nonzero()[0, 0])
         value = "NaN" if scores[row].isnan().any() else float(scores[row].sum())
         image, caption = rollout.image_ids[row], rollout.captions[row]
         raise UserError(f"The reward '{name}' returned {value} for image {image}, caption '{caption}'.")
-    return scores.unflatten(0, rollout.policy_tokens.shape[:2])
+    return scores.to(rollout.policy_tokens.device).unflatten(0, rollout.policy_tokens.shape[:2])
 
 
 def _is_list(value: object) -> bool:

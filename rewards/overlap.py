@@ -6,7 +6,9 @@ from torch import Tensor
 
 from captionrl.metrics.bleu import sentence_bleu
 from captionrl.metrics.cider import IdfTable, cider_d
+from captionrl.metrics.ngrams import USUAL_LENGTH
 from captionrl.metrics.rouge import rouge_l
+from captionrl.runtime.cuda_graphs import replayed
 from captionrl.text.special import EOS, PAD
 from rewards.rollout import Rollout
 
@@ -27,7 +29,14 @@ class CiderReward:
     eos: bool = True
 
     def __call__(self, rollout: Rollout) -> Tensor:
-        return cider_d(*_arguments(rollout, self.eos), self.table)
+        arguments = _arguments(rollout, self.eos)
+        if rollout.reference_tokens.shape[-1] > USUAL_LENGTH:  # the kernel then looks for the long ones
+            return _cider(self.table, *arguments)
+        return replayed(_cider, self.table, *arguments)
+
+
+def _cider(table: IdfTable, tokens: Tensor, image: Tensor, references: Tensor) -> Tensor:
+    return cider_d(tokens, image, references, table)
 
 
 @dataclass

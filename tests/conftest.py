@@ -17,6 +17,18 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fixed_shapes(monkeypatch):
+    """The CPU takes a GPU's form of each step."""
+    monkeypatch.setattr("captionrl.runtime.shapes.FIXED_SHAPE_DEVICES", ("cpu",))
+
+
+@pytest.fixture(params=["packed", "fixed"])
+def either_form(request):
+    if request.param == "fixed":
+        request.getfixturevalue("fixed_shapes")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """The default cache is under HOME. Checks on real data keep the user's, for its downloaded backbones."""

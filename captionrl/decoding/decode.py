@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from captionrl.decoding.beam import beam_search
+from captionrl.decoding.repeats import RepeatRule
 from captionrl.decoding.risk import by_risk, fixed_samples
-from captionrl.decoding.search import LookaheadSearch, PolicySearch
+from captionrl.decoding.search import LookaheadSearch, PolicySearch, ShortlistSearch
 from captionrl.decoding.settings import DecodeSettings
-from captionrl.features import Features
+from captionrl.features import Features, device_of
 from captionrl.networks.base import evaluating
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.rows import ActiveCaptions
 from captionrl.policies import Distribution, Policy
-from captionrl.policies.sampling import draw, unroll
+from captionrl.policies.sampling import draw, unroll, unroll_fixed
+from captionrl.runtime.cuda_graphs import replayed
 
 
 def decode(
@@ -35,13 +37,11 @@ def decode_candidates(
     with evaluating(policy, sentence_policy), policy.generating():
         if settings.sample:
             return _draw_captions(PolicySearch(policy, features, repeats), limit, distribution)[:, None]
-        if sentence_policy is None or settings.beta == 1:
-            search = PolicySearch(policy, features, repeats)
-        else:
-            search = LookaheadSearch(policy, features, sentence_policy, settings.beta, repeats)
+        searching = policy, features, None if settings.beta == 1 else sentence_policy, settings.beta, repeats
         if settings.beam_size == 1:
-            searched = greedy_search(search, limit)[:, None]
+            searched = _greedy(*searching, limit)[:, None]
         else:
+            search = _search(*searching)
             searched = beam_search(
                 search, settings.beam_size, limit, settings.length_penalty, settings.beam_groups, settings.diversity
             )
@@ -52,12 +52,56 @@ def decode_candidates(
         return by_risk(searched, samples, policy, repeats)
 
 
-def greedy_search(search: PolicySearch, max_length: int) -> Tensor:
+def _search(
+    policy: Policy, features: Features, sentence_policy: EmbeddingNetwork | None, beta: float, repeats: RepeatRule
+) -> PolicySearch:
+    if sentence_policy is None:
+        return PolicySearch(policy, features, repeats)
+    return LookaheadSearch(policy, features, sentence_policy, beta, repeats)
+
+
+def _greedy(
+    policy: Policy,
+    features: Features,
+    sentence_policy: EmbeddingNetwork | None,
+    beta: float,
+    repeats: RepeatRule,
+    max_length: int,
+) -> Tensor:
+    if policy.has_fixed_shapes(device_of(features), max_length):
+        if sentence_policy is None:
+            return replayed(_greedy_fixed, policy, features, repeats, max_length)
+        tokens, is_exact = replayed(_greedy_shortlisted, policy, features, sentence_policy, beta, repeats, max_length)
+        if is_exact:
+            return tokens
+    return greedy_search(_search(policy, features, sentence_policy, beta, repeats), max_length)
+
+
+def _greedy_fixed(policy: Policy, features: Features, repeats: RepeatRule, max_length: int) -> Tensor:
+    return greedy_search(PolicySearch(policy, features, repeats), max_length, fixed_shapes=True)
+
+
+def _greedy_shortlisted(
+    policy: Policy,
+    features: Features,
+    sentence_policy: EmbeddingNetwork,
+    beta: float,
+    repeats: RepeatRule,
+    max_length: int,
+) -> tuple[Tensor, Tensor]:
+    """The tokens, and whether a search of the whole vocabulary is sure to give the same."""
+    search = ShortlistSearch(policy, features, sentence_policy, beta, repeats)
+    return greedy_search(search, max_length, fixed_shapes=True), search.is_exact.all()
+
+
+def greedy_search(search: PolicySearch, max_length: int, fixed_shapes: bool = False) -> Tensor:
     def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
         best = search.best(rows, tokens, state, 1)
         return best.tokens[:, 0], best.state
 
     rows = ActiveCaptions.every(search.images, 1, search.device)
+    if fixed_shapes:
+        return unroll_fixed(next_tokens, search.tokenizer, rows, search.start(rows), max_length)
     return unroll(next_tokens, search.reorder, search.tokenizer, rows, search.start(rows), max_length)
 
 

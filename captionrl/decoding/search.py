@@ -13,6 +13,7 @@ from captionrl.policies import Policy
 from captionrl.text.special import BOS
 
 TOKENS_AT_ONCE = 4096  # bounds lookahead's memory when a small β leaves most of the vocabulary able to win
+SHORTLIST = 32
 
 
 class Choices(NamedTuple):
@@ -83,24 +84,55 @@ class LookaheadSearch(PolicySearch):
         return LookaheadState(super().reorder(state.policy, index), select(state.reader, index), state.at_start)
 
     def best(self, rows: ActiveCaptions, tokens: Tensor, state: LookaheadState, k: int) -> Choices:
-        reader, reader_ids = self.sentence_policy.reader, self.tokenizer.reader_ids
-        log_probs, policy_state = self.log_probs(rows, tokens, state.policy)
-        prefix = reader.step(torch.full_like(tokens, BOS) if state.at_start else reader_ids(tokens), state.reader)
-        weighted = log_probs.mul_(self.beta).nan_to_num_(-torch.inf, neginf=-torch.inf)  # at β = 0, a ban stays a ban
+        weighted, state = self._read(rows, tokens, state)
         scores = torch.full_like(weighted, -torch.inf)
 
         def score(row: Tensor, token: Tensor) -> None:
             for part, candidates in zip(row.split(TOKENS_AT_ONCE), token.split(TOKENS_AT_ONCE), strict=True):
-                hidden, _ = reader.step(reader_ids(candidates), select(prefix, part))
-                cosine = (self.sentence_policy.embed_states(hidden) * self.embedded_images[rows.image[part]]).sum(1)
-                scores[part, candidates] = weighted[part, candidates] + (1 - self.beta) * cosine
+                scores[part, candidates] = weighted[part, candidates] + self._look_ahead(rows, state, part, candidates)
 
         # Score the k likeliest tokens first. A cosine is at most 1, so most others cannot beat them and are skipped.
         _, likeliest = top(weighted, k)
-        score(torch.arange(len(rows), device=self.device).repeat_interleave(likeliest.shape[1]), likeliest.flatten())
+        score(*_pairs(likeliest))
         to_beat = scores.gather(1, likeliest).amin(1, keepdim=True)
         score(*(weighted > to_beat - self.highest_score).scatter_(1, likeliest, False).nonzero(as_tuple=True))
-        return Choices(*top(scores, k), LookaheadState(policy_state, prefix, at_start=False))
+        return Choices(*top(scores, k), state)
+
+    def _read(self, rows: ActiveCaptions, tokens: Tensor, state: LookaheadState) -> tuple[Tensor, LookaheadState]:
+        """β·log π of each next token, and both networks' states after `tokens`."""
+        log_probs, policy_state = self.log_probs(rows, tokens, state.policy)
+        words = torch.full_like(tokens, BOS) if state.at_start else self.tokenizer.reader_ids(tokens)
+        prefix = self.sentence_policy.reader.step(words, state.reader)
+        weighted = log_probs.mul_(self.beta).nan_to_num_(-torch.inf, neginf=-torch.inf)  # at β = 0, a ban stays a ban
+        return weighted, LookaheadState(policy_state, prefix, at_start=False)
+
+    def _look_ahead(self, rows: ActiveCaptions, state: LookaheadState, row: Tensor, token: Tensor) -> Tensor:
+        """(1 − β)·c(prefix + token), for pairs of a row and a token."""
+        hidden, _ = self.sentence_policy.reader.step(self.tokenizer.reader_ids(token), select(state.reader, row))
+        cosine = (self.sentence_policy.embed_states(hidden) * self.embedded_images[rows.image[row]]).sum(1)
+        return (1 - self.beta) * cosine
+
+
+class ShortlistSearch(LookaheadSearch):
+    """Lookahead with fixed shapes: it scores only the likeliest tokens, and notes where another could have won."""
+
+    def start(self, rows: ActiveCaptions) -> LookaheadState:
+        self.is_exact = torch.ones_like(rows.slot, dtype=torch.bool)
+        return super().start(rows)
+
+    def best(self, rows: ActiveCaptions, tokens: Tensor, state: LookaheadState, k: int) -> Choices:
+        weighted, state = self._read(rows, tokens, state)
+        likeliest, shortlist = top(weighted, SHORTLIST)
+        scores, places = top(likeliest + self._look_ahead(rows, state, *_pairs(shortlist)).view_as(likeliest), k)
+        if weighted.shape[1] > SHORTLIST:
+            has_ended = tokens == self.tokenizer.end_token
+            self.is_exact &= has_ended | (likeliest[:, -1] + self.highest_score <= scores[:, -1])
+        return Choices(scores, shortlist.gather(1, places), state)
+
+
+def _pairs(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each entry of (N, k) tokens, after its row."""
+    return torch.arange(tokens.numel(), device=tokens.device) // tokens.shape[1], tokens.flatten()
 
 
 def top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

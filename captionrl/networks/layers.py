@@ -15,7 +15,7 @@ FEATURE_SPREAD = 0.3
 
 class Dropout(nn.Dropout):
     def forward(self, inputs: Tensor) -> Tensor:
-        if not self.training or self.p == 0 or inputs.device.type != "cpu":
+        if not self.training or self.p == 0 or not inputs.is_cpu or torch.compiler.is_compiling():
             return super().forward(inputs)
         # On a CPU, torch draws one number at a time. NumPy fills 16 bits for each entry over ten times as fast.
         generator = np.random.SFC64(int(torch.randint(2**62, ())))

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captionrl.networks.layers import Dropout, LSTMCell
-from captionrl.networks.rows import Packed, State, first
+from captionrl.networks.rows import Packed, Padded, State, by_steps, first
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
+from captionrl.runtime.cuda_graphs import replayed
 from captionrl.runtime.settings import require_range
 from captionrl.text.special import BOS, PAD, UNK
 
@@ -37,14 +38,18 @@ class CaptionReader(nn.Module):
     def forward(self, captions: Tensor) -> tuple[Tensor, Packed]:
         """The states after BOS and after each token of (N, T) captions, packed; they unpack to (N, T + 1, H)."""
         tokens = F.pad(replace_unknown(captions, self.embedding.num_embeddings), (1, 0), value=BOS)
-        packed = Packed(tokens)
-        state: State = self.lstm.zeros(len(tokens))
+        packed = by_steps(tokens)
+        steps = packed.pack(tokens), packed.counts
+        return replayed(CaptionReader._read, self, *steps) if isinstance(packed, Padded) else self._read(*steps), packed
+
+    def _read(self, packed_tokens: Tensor, counts: list[int]) -> Tensor:
+        state: State = self.lstm.zeros(counts[0])
         hidden = []
         with shared_weight_gradients(self):
-            for words in packed.pack(tokens).split(packed.counts):
+            for words in packed_tokens.split(counts):
                 state = self.step(words, first(state, len(words)))
                 hidden.append(state[0])
-        return torch.cat(hidden), packed
+        return torch.cat(hidden)
 
     def last(self, captions: Tensor) -> Tensor:
         """(N, H), the state after each whole caption."""

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from captionrl.networks.base import Network, Shapes
 from captionrl.networks.reader import CaptionReader, ReaderSettings
+from captionrl.networks.rows import by_steps
 from captionrl.networks.stepwise import StepLinear
 from captionrl.text.special import PAD
 
@@ -28,7 +29,8 @@ class RevaluationNetwork(Network):
         attention = self.attention(states)[..., 0].masked_fill(~is_token, -torch.inf).softmax(1)
         uniform = is_token / is_token.sum(1, keepdim=True)
         pooled = torch.stack([attention, uniform], 1).to(states.dtype) @ states  # (N, 2, H)
-        caption, position = is_token.nonzero(as_tuple=True)
-        mixed = self.from_word(states[caption, position]) + self.from_sentence(pooled.flatten(1))[caption]
-        means = self.output(mixed.relu())[:, 0].to(self.output.weight.dtype)
-        return means.new_zeros(tokens.shape).index_put((caption, position), means).view(captions.shape)
+        words = by_steps(tokens)
+        of_word = self.from_word(states.flatten(0, 1)[words.places])
+        of_sentence = self.from_sentence(pooled.flatten(1))[words.places // tokens.shape[1]]
+        means = self.output((of_word + of_sentence).relu())[:, 0].to(self.output.weight.dtype)
+        return words.unpack(means).view(captions.shape)

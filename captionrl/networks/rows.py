@@ -1,10 +1,11 @@
-"""Which captions a step works on. A caption leaves the batch when it ends, and the images' features are not copied."""
+"""Which captions a step works on. The images' features are never copied for their captions."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from captionrl.runtime.shapes import has_fixed_shapes
 from captionrl.text.special import PAD
 
 State = tuple[Tensor, ...]  # each (N, ...), one entry per row
@@ -71,3 +72,22 @@ class Packed:
         """(tokens, ...) to (N, T, ...), with zeros for padding."""
         padded = packed.new_zeros(self.shape.numel(), *packed.shape[1:])
         return padded.index_copy_(0, self.places, packed).unflatten(0, self.shape)
+
+
+class Padded(Packed):
+    """The same with fixed shapes: every caption is at every step, and unpacking hides what came of its padding."""
+
+    def __init__(self, tokens: Tensor, padding: int = PAD) -> None:
+        captions, steps = self.shape = tokens.shape
+        self.counts, self.is_padding = [captions] * steps, tokens == padding
+        self.order = torch.arange(captions, device=tokens.device)
+        self.places = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape).T.flatten()
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        padded = packed.unflatten(0, self.shape[::-1]).transpose(0, 1).contiguous()
+        return padded.masked_fill(self.is_padding.view(*self.shape, *[1] * (packed.ndim - 1)), 0)
+
+
+def by_steps(tokens: Tensor) -> Packed:
+    """(N, T) word ids, in the form that suits their device."""
+    return Padded(tokens) if has_fixed_shapes(tokens.device, tokens.shape[1]) else Packed(tokens)

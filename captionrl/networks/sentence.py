@@ -31,13 +31,10 @@ def sentence_hinge(
     `similarity` is (N, M), candidates by references; `positive` and `negative` mark its entries. g⁻ is the hardest
     negative, or else the hinge is averaged over all negatives. With no negative it is 0.
     """
-    candidate, reference = positive.nonzero(as_tuple=True)
-    slack = margin - similarity[candidate, reference]
-    negative_similarity = similarity.masked_fill(~negative, -torch.inf)
+    negative_similarity, positives = similarity.masked_fill(~negative, -torch.inf), positive.sum(1).clamp_min(1)
     if hardest:
-        hinge = (slack + negative_similarity.max(1).values[candidate]).relu()
-    else:
-        hinge = (slack[:, None] + negative_similarity[candidate]).relu().sum(1) / negative.sum(1).clamp_min(1)[
-            candidate
-        ]
-    return hinge.new_zeros(len(similarity)).index_add(0, candidate, hinge) / positive.sum(1).clamp_min(1)
+        hinges = (margin - similarity + negative_similarity.max(1, keepdim=True).values).relu()
+        return (hinges * positive).sum(1) / positives
+    candidate, reference = positive.nonzero(as_tuple=True)
+    hinges = (margin - similarity[candidate, reference, None] + negative_similarity[candidate]).relu().sum(1)
+    return hinges.new_zeros(len(similarity)).index_add(0, candidate, hinges) / positives / negative.sum(1).clamp_min(1)

@@ -87,9 +87,10 @@ class StepEmbedding(nn.Embedding):
 
 @contextmanager
 def shared_weight_gradients(network: nn.Module) -> Iterator[None]:
+    is_needed = torch.is_grad_enabled() and not torch.compiler.is_compiling()  # the compiler cannot trace the records
     layers = [
         layer
-        for layer in (network.modules() if torch.is_grad_enabled() else ())
+        for layer in (network.modules() if is_needed else ())
         if isinstance(layer, StepLinear | StepEmbedding) and layer.weight.requires_grad
     ]
     try:

@@ -3,13 +3,17 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from captionrl.networks.first_order import refuse_second_derivative
+from captionrl.policies import Distribution
 from captionrl.runtime.products import compute_dtype, linear, pad_rows, padded_linear
 from captionrl.text.special import BOS, PAD, UNK
 
 ALIGNMENT = 16  # a product into rows that start on cache lines is a third faster
+LOGITS_AT_ONCE = 2**24  # rows × vocabulary
 
 
 class WordHead(nn.Linear):
@@ -53,6 +57,23 @@ class WordHead(nn.Linear):
         if temperature != 1:  # the same logits, written so that autograd divides the gradients too
             return _LogProb.apply(outputs / temperature, self.weight, self.bias / temperature, words, probabilities)
         return _LogProb.apply(outputs, self.weight, self.bias, words, probabilities)
+
+    def recomputed_log_prob(
+        self, outputs: Tensor, words: Tensor, distribution: Distribution, ban: bool = True
+    ) -> Tensor:
+        """log p(word) with its gradient. It keeps no softmax: on a GPU, memory is dearer than a second product."""
+
+        def of_part(outputs: Tensor, words: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+            logits = F.linear(outputs, weight, bias).to(bias.dtype)
+            return distribution.log_probs(logits, words).gather(1, words[:, None])[:, 0]
+
+        # Cast here, since autocast may have kept a cast that sampling made without a gradient.
+        weights = self.weight.to(compute_dtype(self.weight)), self.bias + (self.ban if ban else 0)
+        rows = max(1, LOGITS_AT_ONCE // self.out_features)
+        parts = zip(outputs.split(rows), words.split(rows), strict=True)
+        return torch.cat(
+            [checkpoint(of_part, *part, *weights, use_reentrant=False, preserve_rng_state=False) for part in parts]
+        )
 
     def margin_over_mean(self, outputs: Tensor, words: Tensor) -> Tensor:
         """log p(word) − mean_v log p(v), which label smoothing needs, without a second (N, V) tensor."""

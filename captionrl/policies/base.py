@@ -13,7 +13,7 @@ from torch import Tensor
 from captionrl.errors import UserError
 from captionrl.features import Features, device_of, image_count
 from captionrl.networks.base import Network
-from captionrl.networks.rows import ActiveCaptions, Packed, select
+from captionrl.networks.rows import ActiveCaptions, Packed, Padded, select
 from captionrl.policies.distribution import SOFTMAX, Distribution
 from captionrl.policies.sampling import Samples, draw, padded_samples, unroll
 from captionrl.policies.tokenizer import Tokenizer
@@ -52,6 +52,10 @@ class Policy(Network, ABC):
 
     def first_rows(self, state: Any, count: int, device: torch.device) -> Any:
         return self.reorder(state, torch.arange(count, device=device))
+
+    def has_fixed_shapes(self, device: torch.device, length: int) -> bool:
+        """Whether greedy search keeps finished captions in the batch, so that it never waits for this device."""
+        return False
 
     def frozen(self) -> Self:
         """The policy as it is now, which training leaves alone."""
@@ -133,8 +137,10 @@ class Policy(Network, ABC):
         for tokens in packed.pack(previous_tokens).split(packed.counts):
             if scheduled_sampling and step:
                 uniform = torch.rand(len(tokens), dtype=torch.float32, device=tokens.device)
-                (sampled,) = (uniform < scheduled_sampling).nonzero(as_tuple=True)
-                tokens = tokens.index_put((sampled,), draw(self.logits(step.output[sampled]).detach().softmax(1)))
+                is_sampled = uniform < scheduled_sampling
+                drawing = packed.order if isinstance(packed, Padded) else is_sampled.nonzero()[:, 0]
+                drawn = draw(self.logits(step.output[drawing]).detach().softmax(1))
+                tokens = tokens.index_put((drawing,), drawn).where(is_sampled, tokens)
             state = self.first_rows(state, len(tokens), tokens.device)
             step = self.step(memory, rows[: len(tokens)], tokens, state)
             if not isinstance(step, Step):

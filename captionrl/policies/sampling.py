@@ -35,10 +35,27 @@ def unroll(
     return captions[: position + 1].T.contiguous()
 
 
+def unroll_fixed(
+    next_tokens: NextTokens, tokenizer: Tokenizer, rows: ActiveCaptions, state: Any, max_length: int
+) -> Tensor:
+    """The same with fixed shapes, as (N, max_length). A caption that has ended goes on reading its end token."""
+    tokens, columns = torch.full_like(rows.slot, tokenizer.start_token), []
+    has_ended = torch.zeros_like(tokens, dtype=torch.bool)
+    for _ in range(max_length):
+        tokens, state = next_tokens(rows, tokens, state)
+        columns.append(tokens.masked_fill(has_ended, tokenizer.padding))
+        tokens = tokens.masked_fill(has_ended, tokenizer.end_token)
+        has_ended = tokens == tokenizer.end_token
+    return torch.stack(columns, 1)
+
+
 def padded_samples(tokens: Tensor, padding: int, log_probs: Tensor, per_image: int) -> Samples:
     """From `unroll`'s (N, T) tokens, and the log-probabilities of its steps, one step after another."""
-    position, slot = tokens.T.ne(padding).nonzero(as_tuple=True)
-    padded = log_probs.new_zeros(tokens.shape).index_put((slot, position), log_probs)
+    if len(log_probs) == tokens.numel():  # no caption left the batch
+        padded = log_probs.view(tokens.T.shape).T.masked_fill(tokens == padding, 0)
+    else:
+        position, slot = tokens.T.ne(padding).nonzero(as_tuple=True)
+        padded = log_probs.new_zeros(tokens.shape).index_put((slot, position), log_probs)
     return Samples(tokens.unflatten(0, (-1, per_image)), padded.unflatten(0, (-1, per_image)))
 
 

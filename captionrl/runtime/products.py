@@ -24,7 +24,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     """`F.linear` for (N, D) inputs, without a gradient."""
-    if bias is None or torch.is_autocast_enabled(inputs.device.type):
+    if bias is None or not inputs.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
         result = padded_linear(inputs, weight, bias)
         return result if out is None else out.copy_(result)
     out = inputs.new_empty(len(inputs), len(weight)) if out is None else out

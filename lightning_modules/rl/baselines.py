@@ -73,6 +73,7 @@ class Baseline:
         name, total = part_name(self.use), rewards.total_without(left_out)
         with blamed(f"The baseline '{name}'") if is_users(self.use) else nullcontext():
             advantages = self.function(total, rivals.without(left_out))
-        if not isinstance(advantages, Tensor) or advantages.shape != total.shape or not advantages.isfinite().all():
+        is_shaped = isinstance(advantages, Tensor) and advantages.shape == total.shape
+        if is_users(self.use) and not (is_shaped and advantages.isfinite().all()):
             raise UserError(f"The baseline '{name}' must return a finite tensor of shape {tuple(total.shape)}.")
         return advantages.detach()

@@ -16,7 +16,7 @@ from captionrl.networks.ren import RevaluationNetwork
 from captionrl.policies import Distribution, Policy
 from captionrl.runtime.ranks import sum_over_ranks
 from lightning_modules.rl.credit_settings import RenSettings
-from rewards.credit.base import Credit, CreditPart
+from rewards.credit.base import Credit, CreditPart, spread_and_mean
 from rewards.mix import Rewards
 from rewards.rollout import Rollout
 
@@ -33,7 +33,7 @@ class RenCredit(CreditPart):
         weights = normalised(raw, mask)
         loss = ren_loss(weights, advantages * self._recent_change(rollout), mask)
         loss = loss + self.settings.shrinkage * logits.square().sum(-1).mean()
-        spread, mean = torch.std_mean(raw.detach()[mask], correction=0)
+        spread, mean = spread_and_mean(raw.detach(), mask)
         return Credit(advantages * weights.detach(), {"ren": loss}, {"ren/weight": mean, "ren/spread": spread})
 
     @torch.no_grad()

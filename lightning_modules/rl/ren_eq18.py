@@ -15,7 +15,7 @@ from captionrl.runtime.ranks import sum_over_ranks
 from datamodules.batch import Batch
 from lightning_modules.rl.credit_settings import RenSettings
 from lightning_modules.rl.objectives import policy_loss
-from rewards.credit.base import Credit, CreditPart, Rivals
+from rewards.credit.base import Credit, CreditPart, Rivals, spread_and_mean
 from rewards.mix import Rewards
 from rewards.rollout import Rollout
 
@@ -34,7 +34,7 @@ class Eq18RenCredit(CreditPart):
         means = self._means(rollout)
         draws = means + SIGMA * torch.randn_like(means)
         self.pending.append((rollout, draws))
-        spread, mean = torch.std_mean(means[rollout.mask].sigmoid(), correction=0)  # without the noise of the draw
+        spread, mean = spread_and_mean(means.sigmoid(), rollout.mask)  # without the noise of the draw
         weighted = word_advantages(advantages, rewards.total, draws.sigmoid(), self.settings.printed)
         return Credit(weighted, curves={"ren/weight": mean, "ren/spread": spread})
 
@@ -68,5 +68,6 @@ def word_advantages(advantages: Tensor, reward: Tensor, weights: Tensor, printed
 
 def ren_loss(means: Tensor, draws: Tensor, mask: Tensor, gain: Tensor, gamma: float) -> Tensor:
     """Eq. 18: −γ·(R⁺ − b)·Σ_t log N(z_t; μ_t, σ²), where `gain` is R⁺ − b, as (B, 1)."""
-    log_densities = torch.distributions.Normal(means, SIGMA, validate_args=False).log_prob(draws)
+    normal = torch.distributions.Normal(means, torch.full_like(means, SIGMA), validate_args=False)
+    log_densities = normal.log_prob(draws)
     return policy_loss(log_densities * mask, gamma * gain[..., None])

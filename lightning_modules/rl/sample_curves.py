@@ -5,12 +5,14 @@ from torch import Tensor, nn
 
 from captionrl.metrics.diagnostics import BAD_ENDINGS
 from captionrl.networks.reader import replace_unknown
-from captionrl.runtime.ranks import gather_objects
-from captionrl.text.special import EOS, PAD
+from captionrl.runtime.ranks import gather_rows
+from captionrl.text.special import EOS
 from captionrl.text.vocabulary import Vocabulary
+from datamodules.batch import Batch
 from rewards.rollout import Rollout
 
 DISTINCT_AMONG = 64  # images; in a larger batch, more of them rightly share a caption
+HASH_BASE = 1_000_000_007
 
 
 class SampleCurves(nn.Module):
@@ -32,13 +34,14 @@ class SampleCurves(nn.Module):
             "samples/length": words.float().mean(),
             "samples/cut-off": 1 - ended.float().mean(),
             "samples/bad-endings": self.is_bad_ending[last_word].float().mean(),
-            "samples/distinct": torch.tensor(_distinct_share(tokens), dtype=torch.float32, device=tokens.device),
+            "samples/distinct": _distinct_share(tokens[:, 0], rollout.batch),
         }
         return self.latest
 
 
-def _distinct_share(tokens: Tensor) -> float:
+def _distinct_share(captions: Tensor, batch: Batch) -> Tensor:
     """Over all ranks, since a rank may hold a single image. One sample each: an image's own may rightly agree."""
-    mine = [tuple(token for token in caption if token != PAD) for caption in tokens[:DISTINCT_AMONG, 0].tolist()]
-    captions = [caption for of_rank in gather_objects(mine) for caption in of_rank][:DISTINCT_AMONG]
-    return len(set(captions)) / len(captions)
+    # A hash, so that it is one number for each caption however wide a rank's tensor is. PAD is 0 and adds nothing.
+    hashes = (captions * torch.full_like(captions, HASH_BASE).cumprod(1)).sum(1, keepdim=True)
+    hashes = gather_rows(hashes, batch.share.start, batch.global_size)[:DISTINCT_AMONG]
+    return 1 - (hashes == hashes.T).tril(-1).any(1).float().mean()

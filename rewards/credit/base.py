@@ -71,3 +71,9 @@ class CreditChain:
 def mean_over_tokens(values: Tensor, mask: Tensor) -> Tensor:
     """The mean over each caption's tokens, and then over the captions."""
     return ((values * mask).sum(-1) / mask.sum(-1)).mean()
+
+
+def spread_and_mean(values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The standard deviation and the mean over all tokens."""
+    mean = (values * mask).sum() / mask.sum()
+    return (((values - mean) * mask).square().sum() / mask.sum()).sqrt(), mean

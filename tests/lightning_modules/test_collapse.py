@@ -20,7 +20,7 @@ SAME = ["a dog runs"] * 40
 
 def samples(captions, entropy=1.0):
     tokens = torch.tensor(captions)[:, None]
-    return parts.rollout(tokens, log_probs=-entropy * (tokens != PAD))
+    return parts.rollout(tokens, parts.batch([[caption] for caption in captions]), log_probs=-entropy * (tokens != PAD))
 
 
 class Stage(CaptioningModule):
@@ -78,5 +78,13 @@ def test_what_counts_as_a_collapse(capsys, start, last_batch, end, warning):
 
 
 def test_distinct_samples_are_counted_over_the_ranks(monkeypatch):
-    monkeypatch.setattr(sample_curves, "gather_objects", lambda mine: [mine, *[[(A, C, EOS)]] * 3])
-    assert SampleCurves(VOCABULARY)(samples([[A, C, EOS, PAD]]))["samples/distinct"] == 0.25
+    of_ranks = []
+
+    def gather(rows, *_):
+        of_ranks.append(rows)
+        return torch.cat(of_ranks)
+
+    monkeypatch.setattr(sample_curves, "gather_rows", gather)
+    for caption in ([A, C, EOS], [C, A, EOS], [A, C, EOS, PAD], [A, C, EOS, PAD, PAD]):
+        curves = SampleCurves(VOCABULARY)(samples([caption]))
+    assert curves["samples/distinct"] == 0.5

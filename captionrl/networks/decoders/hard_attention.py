@@ -12,7 +12,7 @@ from torch import Tensor
 
 from captionrl.features import Features
 from captionrl.networks.decoders.show_attend import SoftAttention
-from captionrl.networks.rows import ActiveCaptions, Packed
+from captionrl.networks.rows import ActiveCaptions, by_steps
 from captionrl.policies import SOFTMAX, Distribution, Samples
 from captionrl.policies.sampling import padded_samples
 from captionrl.text.special import PAD
@@ -23,6 +23,7 @@ SOFT_SHARE = 0.5  # of XE's captions get the expected context instead, which is 
 class HardAttention(SoftAttention):
     """The region is drawn in training mode, and is otherwise the likeliest."""
 
+    is_capturable = False  # its steps record their choices
     _choices: list[Tensor] | None = None  # each step's log-probabilities of its regions, while they are recorded
     _is_soft: Tensor | None = None  # for each caption
 
@@ -63,7 +64,7 @@ class HardAttention(SoftAttention):
         torch.clear_autocast_cache()  # casts that were made without a gradient must not be reused with one
         with self._recording(is_soft) as choices:
             log_probs = super().score_references(*arguments)
-        chosen = Packed(captions.flatten(0, 1)).unpack(torch.cat(choices)).view(captions.shape)
+        chosen = by_steps(captions.flatten(0, 1)).unpack(torch.cat(choices)).view(captions.shape)
         advantages = (log_probs.detach() - baseline).flip(-1).cumsum(-1).flip(-1)
         return log_probs + advantages * (chosen - chosen.detach())
 

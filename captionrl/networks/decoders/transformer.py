@@ -94,7 +94,8 @@ class Transformer(Decoder):
         return (memory.blocks[0].keys.new_zeros(len(rows), heads, 0, size),) * (2 * len(self.blocks))
 
     def step(self, memory: Memory, rows: ActiveCaptions, words: Tensor, state: State) -> Step:
-        old_cache, new_cache = iter(state), list[Tensor]()
+        old_cache = iter(state)
+        new_cache: list[Tensor] = []
 
         def self_attention(projected: Tensor) -> Tensor:
             query, *new = projected[..., None, :].unbind(1)

@@ -42,13 +42,13 @@ def assert_matches_plain(decoder, images, captions, log_probs, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"ban": False, "smoothing": 0.1}])
-def test_scoring_a_padded_batch_equals_stepping_single_images(name, options):
+def test_scoring_a_padded_batch_equals_stepping_single_images(name, either_form, options):
     decoder, images = parts.decoder(name), parts.regions()
     log_probs = decoder.score(parts.stacked(images), parts.grouped(CAPTIONS), **options)
     assert_matches_plain(decoder, images, CAPTIONS, log_probs, **options)
 
 
-def test_scheduled_sampling_reads_the_models_own_words(name):
+def test_scheduled_sampling_reads_the_models_own_words(name, either_form):
     decoder, features = parts.decoder(name), parts.stacked(parts.regions((3,)))
     decoder.head.bias.data[D] = 30  # so that every draw is D
     given, read = parts.grouped([[[A, B, C]]]), parts.grouped([[[D, D, C]]])
@@ -58,7 +58,7 @@ def test_scheduled_sampling_reads_the_models_own_words(name):
 
 
 @pytest.mark.parametrize("small", [False, True])
-def test_samples_carry_their_plain_log_probabilities_and_gradients(name, small):
+def test_samples_carry_their_plain_log_probabilities_and_gradients(name, either_form, small):
     decoder, images = parts.decoder(name, small=small), parts.regions()
     samples = decoder.sample(parts.stacked(images), 4, 5)
     assert len(samples.tokens.count_nonzero(-1).unique()) > 1  # some left the batch early
@@ -80,7 +80,7 @@ def test_greedy_ignores_dropout_and_leaves_it_on(name):
     assert all(module.training for module in decoder.modules())
 
 
-def test_every_layer_learns_under_bf16_after_a_baseline(name):
+def test_every_layer_learns_under_bf16_after_a_baseline(name, either_form):
     decoder, features = parts.decoder(name, dropout=0.1).train(), parts.stacked(parts.regions())
     with torch.autocast("cpu", torch.bfloat16):
         decode(decoder, features, DecodeSettings(max_length=5))
@@ -89,7 +89,7 @@ def test_every_layer_learns_under_bf16_after_a_baseline(name):
         assert gradient.dtype == torch.float32 and gradient.isfinite().all() and gradient.any(), parameter
 
 
-def test_bf16_gives_the_log_probabilities_and_gradients_of_fp32_up_to_rounding(name):
+def test_bf16_gives_the_log_probabilities_and_gradients_of_fp32_up_to_rounding(name, either_form):
     decoder, features, weights = parts.decoder(name), parts.stacked(parts.regions()), torch.randn(3, 4, 5)
     with torch.autocast("cpu", torch.bfloat16):
         tokens, rounded = decoder.sample(features, 4, 5, Distribution(0.6))
