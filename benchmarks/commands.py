@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +15,7 @@ from benchmarks.measure import CAPTIONRL, command, header, isolated, row, second
 from benchmarks.steps import Bench
 from benchmarks.workload import SPLITS
 from captionrl.runtime.allocator import keep_freed_memory
+from captionrl.runtime.precision import FULL
 from experiments.config.plan import plan
 from experiments.training.runner import Runner, train
 
@@ -68,11 +70,12 @@ def _models(bench: Bench) -> tuple[str, Path]:
 
 
 def time_extraction(bench: Bench) -> None:
-    header("backbone", "bare, images/s", "`prepare`, images/s", "share")
+    header("backbone", "bare, images/s", "`prepare`, images/s", "share", "times as fast as in fp32")
     for name in BACKBONES:
-        turns = [(isolated(_bare_rate, bench, name), isolated(_extraction_rate, bench, name)) for _ in range(3)]
-        bare, ours = map(median, zip(*turns, strict=True))
-        row(name, f"{bare:.1f}", f"{ours:.1f}", f"{ours / bare:.0%}")
+        works = (_bare_rate, bench), (_extraction_rate, bench), (_extraction_rate, replace(bench, precision=FULL))
+        rates = {work: median(isolated(*work, name) for _ in range(3)) for work in dict.fromkeys(works)}
+        bare, ours, in_fp32 = map(rates.__getitem__, works)
+        row(name, f"{bare:.1f}", f"{ours:.1f}", f"{ours / bare:.0%}", f"{ours / in_fp32:.1f}")
 
 
 @torch.no_grad()
@@ -82,13 +85,15 @@ def _bare_rate(bench: Bench, name: str) -> float:
     model = timm.create_model(name, num_classes=0).eval().to(bench.device, memory_format=torch.channels_last)
     pixels = torch.randn(64, 3, 224, 224, device=bench.device).to(memory_format=torch.channels_last)
     sizes = (8, 32, 32) if bench.device == "cpu" else (64, 64)
-    return max(64 / seconds_of(lambda n=n: [model(part).sum().item() for part in pixels.split(n)]) for n in sizes)
+    with torch.autocast(bench.device, torch.bfloat16, enabled=bench.precision != FULL):
+        return max(64 / seconds_of(lambda n=n: [model(part).sum().item() for part in pixels.split(n)]) for n in sizes)
 
 
 def _extraction_rate(bench: Bench, name: str) -> float:
     """From files to the store, at all three levels. The time to build the backbone is taken off."""
     with tempfile.TemporaryDirectory() as cache:
         keys = {"data": str(photos(bench) / "captions.json"), "cache_dir": cache, "size": "small"}
-        runner = Runner(plan("rl-haf", bench.keys | keys | {"encoder": name, "encoder_weights": "random"}))
+        keys |= {"encoder": name, "encoder_weights": "random", "encoder_precision": bench.precision}
+        runner = Runner(plan("rl-haf", bench.keys | keys))
         building = min(seconds_of(lambda: timm.create_model(name)) for _ in range(2))
         return EXTRACTED / (seconds_of(runner.prepare) - building)

@@ -25,7 +25,9 @@ from captionrl.text.special import EOS
 from datamodules.batch import Batch
 from datamodules.prepared import PreparedData
 
-MODELS = {"cnn-rnn": "newfc", "topdown": "updown"}  # our decoder, and the peer's nearest to it
+# Our decoder, and the peer's nearest to it.
+MODELS = {"cnn-rnn": "newfc", "topdown": "updown", "transformer": "transformer"}
+OUR_TRANSFORMER = {"N_enc": 0, "N_dec": 3, "d_model": 512, "d_ff": 1024, "num_att_heads": 4}
 LABEL_LENGTH = 16  # its preparation cuts references there
 
 
@@ -52,6 +54,7 @@ class Peer:
         options.vocab = {str(i - EOS): self.vocabulary.token(i) for i in range(EOS + 1, len(self.vocabulary))}
         options.vocab_size, options.seq_length, options.train_sample_n = len(options.vocab), LABEL_LENGTH, 5
         options.fc_feat_size = options.att_feat_size = data.store.width(POOLED)
+        vars(options).update(OUR_TRANSFORMER)
         torch.manual_seed(0)
         self.model = models.setup(options).to(device)
         self.loss, self.rewards = LossWrapper(self.model, options), rewards

@@ -1,14 +1,17 @@
 """Training steps through `train`, with loading, the reward, Lightning and logging, at the width of the papers."""
 
 import json
+import os
 import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -16,11 +19,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
 from captionrl.networks.decoders import DECODERS
+from captionrl.runtime import cuda_graphs
 from captionrl.runtime.allocator import keep_freed_memory
 from experiments.training.runner import train
 
 WIDTH = 512
-WARM_UP, COUNTED = 2, 1  # steps before the timed ones, and steps after them whose matrix products are counted
+COUNTED = 1  # steps after the timed ones, whose matrix products are counted
 STILL = 1e-7  # a learning rate at which captions keep their lengths
 BATCHES = (10, 32)
 STAGES = [
@@ -45,7 +49,7 @@ WARMING = Warming(60, 8, 2e-3)  # enough training to learn where captions end
 
 class Timing(NamedTuple):
     seconds: float
-    megabytes: float  # the process's peak, above what the imports took
+    megabytes: float  # the peak: of a GPU's memory, or of the process's above what the imports took
     words: float | None = None  # per sampled caption
     flops: float = 0.0
 
@@ -57,6 +61,14 @@ class Bench:
     device: str = "cpu"
     precision: str = "32-true"
     same_allocator: bool = False  # the peer's process keeps freed memory too
+
+    @property
+    def warm_up(self) -> int:
+        """Steps before the timed ones. On a GPU, each length of the references first needs its CUDA graphs."""
+        return 20 if self.device == "cuda" else 2
+
+    def peak_megabytes(self) -> float:
+        return torch.cuda.max_memory_reserved() / 1e6 if self.device == "cuda" else peak_megabytes()
 
     @property
     def keys(self) -> dict[str, Any]:
@@ -100,13 +112,16 @@ class Bench:
 
 def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int) -> Timing:
     keep_freed_memory()  # as the command does
-    idle, ends, peaks, counter = peak_megabytes(), [], [], FlopCounterMode(display=False)
-    timed = WARM_UP + bench.steps
+    idle, ends, peaks, counter = bench.peak_megabytes(), [], [], FlopCounterMode(display=False)
+    timed, steps = bench.warm_up + bench.steps, count(1)
 
     def after_step(*_: Any) -> None:
-        ends.append(bench.now())
-        peaks.append(peak_megabytes())
-        if len(ends) == timed:
+        step = next(steps)
+        if step in (bench.warm_up, timed):  # between them, the host may run ahead of a GPU
+            ends.append(bench.now())
+            peaks.append(bench.peak_megabytes())
+        if step == timed:
+            counting.enter_context(patch.dict(os.environ, {cuda_graphs.SWITCH: "0"}))  # a replay hides its products
             counting.enter_context(counter)
 
     with tempfile.TemporaryDirectory() as runs, ExitStack() as counting, register_optimizer_step_post_hook(after_step):
@@ -114,9 +129,9 @@ def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int) 
         (outcome,) = train(recipe, bench.keys | dict(keys) | own | {"trainer.precision": bench.precision})
         curves = list(map(json.loads, outcome.folder.curves.read_text().splitlines()))
     lengths = [values["samples/length"] for values in curves if "samples/length" in values]
-    seconds = (ends[timed - 1] - ends[WARM_UP - 1]) / bench.steps
+    seconds = (ends[1] - ends[0]) / bench.steps
     flops = counter.get_total_flops() / COUNTED
-    return Timing(seconds, peaks[timed - 1] - idle, fmean(lengths) if lengths else None, flops)
+    return Timing(seconds, peaks[1] - idle, fmean(lengths) if lengths else None, flops)
 
 
 def time_steps(bench: Bench) -> None:

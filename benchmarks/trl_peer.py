@@ -13,7 +13,6 @@ lazy import peft
 lazy import transformers
 lazy import trl
 
-from benchmarks.measure import peak_megabytes
 from benchmarks.peer import silenced
 from benchmarks.steps import STILL, Bench, Timing
 from captionrl.metrics import score_captions
@@ -27,7 +26,7 @@ def time_trl(bench: Bench, photos: Path, method: str, images: int, keys: dict[st
     """`keys` are those of our own stage."""
     if bench.same_allocator:
         keep_freed_memory()
-    idle, ends = peak_megabytes(), []
+    idle, ends = bench.peak_megabytes(), []
     entries = json.loads((photos / "captions.json").read_text())
     with tempfile.TemporaryDirectory() as output:
         settings = {
@@ -47,7 +46,7 @@ def time_trl(bench: Bench, photos: Path, method: str, images: int, keys: dict[st
             trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
     seconds = (ends[-1] - ends[WARM_UP - 1]) / bench.steps
-    return Timing(seconds, peak_megabytes() - idle, fmean(lengths) if lengths else None)
+    return Timing(seconds, bench.peak_megabytes() - idle, fmean(lengths) if lengths else None)
 
 
 def _grpo(photos: Path, entries: list[dict[str, Any]], settings: dict[str, Any], keys: dict[str, Any]) -> Any:

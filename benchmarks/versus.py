@@ -1,46 +1,54 @@
 """The same work done by the peer and by us, in turns."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
 
 import torch
 
-from benchmarks.measure import header, isolated, peak_megabytes, row, seconds_of
+from benchmarks.measure import header, isolated, row, seconds_of
 from benchmarks.peer import MODELS, Peer, PeerBatch, silenced
-from benchmarks.steps import BATCHES, STILL, WARM_UP, WARMING, Bench, Timing, time_stage
+from benchmarks.steps import BATCHES, STILL, WARMING, Bench, Timing, time_stage
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode
 from captionrl.features import GRID, POOLED
 from captionrl.runtime.allocator import keep_freed_memory
+from captionrl.runtime.precision import FULL
 from datamodules.datamodule import CaptionDataModule
 from experiments.config.plan import plan
 from experiments.training.runner import Runner
 from rewards.registry import REWARDS, RewardSettings
 from rewards.rollout import Rollout
 
+RECURRENT = ("cnn-rnn", "topdown")
+STEPS = [*(("SCST", decoder) for decoder in MODELS), *(("XE", decoder) for decoder in RECURRENT)]
+
 
 def compare(bench: Bench, checkout: Path, turns: int) -> None:
     for decoder in MODELS:
         isolated(warm_peer, bench, checkout, decoder)
-    header("step", "images", "words: peer, ours", "peer", "ours", "times as fast", "memory above imports: peer, ours")
-    for method, decoder in ((method, decoder) for method in ("SCST", "XE") for decoder in MODELS):
+    as_it_comes, like_ours = replace(bench, precision=FULL, same_allocator=False), replace(bench, same_allocator=True)
+    ratios = "times as fast", "with our precision and allocator"
+    header("step", "images", "words: peer, ours", "peer", "ours", *ratios, "memory: peer, ours")
+    for method, decoder in STEPS:
         stage = isolated(bench.stage, method, decoder)
         for images in BATCHES:
-            pairs = [
+            timings = [
                 (
-                    isolated(time_peer, bench, checkout, method, decoder, images),
+                    isolated(time_peer, as_it_comes, checkout, method, decoder, images),
+                    isolated(time_peer, like_ours, checkout, method, decoder, images),
                     isolated(time_stage, bench, *stage, images),
                 )
                 for _ in range(turns)
             ]
-            peer, ours = (sorted(side)[(turns - 1) // 2] for side in zip(*pairs, strict=True))
+            peer, helped, ours = (sorted(side)[(turns - 1) // 2] for side in zip(*timings, strict=True))
             words = f"{peer.words:.1f}, {ours.words:.1f}" if peer.words else ""
-            memory = f"{peer.megabytes:.0f}, {ours.megabytes:.0f} MB"
-            row(f"{method}, {decoder}", images, words, *_times(peer.seconds, ours.seconds), memory)
+            times = *_times(peer.seconds, ours.seconds), f"{helped.seconds / ours.seconds:.1f}"
+            row(f"{method}, {decoder}", images, words, *times, f"{peer.megabytes:.0f}, {ours.megabytes:.0f} MB")
     header("work", "images", "peer", "ours", "times as fast")
-    for decoder in MODELS:
+    for decoder in RECURRENT:
         isolated(compare_parts, bench, checkout, decoder)
 
 
@@ -66,18 +74,18 @@ def warm_peer(bench: Bench, checkout: Path, decoder: str) -> None:
 
 
 def time_peer(bench: Bench, checkout: Path, method: str, decoder: str, images: int) -> Timing:
-    idle, (peer, data), seconds = peak_megabytes(), _load(bench, checkout, decoder, images), []
+    idle, (peer, data), seconds = bench.peak_megabytes(), _load(bench, checkout, decoder, images), []
     peer.load_document_frequencies()
     peer.set_rate(STILL)
     with torch.autocast(bench.device, torch.bfloat16, enabled="bf16" in bench.precision):
-        for batch in map(peer.batch, islice(data.train_dataloader(), WARM_UP + bench.steps)):
+        for batch in map(peer.batch, islice(data.train_dataloader(), bench.warm_up + bench.steps)):
             start = bench.now()
             peer.step(batch, scst=method == "SCST")
             seconds.append(bench.now() - start)
             torch.clear_autocast_cache()
-    megabytes = peak_megabytes() - idle
+    megabytes = bench.peak_megabytes() - idle
     words = float(_peer_samples(peer, batch).count_nonzero(1).float().mean()) if method == "SCST" else None
-    return Timing(fmean(seconds[WARM_UP:]), megabytes, words)
+    return Timing(fmean(seconds[bench.warm_up :]), megabytes, words)
 
 
 def compare_parts(bench: Bench, checkout: Path, decoder: str) -> None:
