@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import coco_scale, commands, pretrained, steps, versus
+from benchmarks import coco_scale, commands, pretrained, python_api, steps, versus
 from benchmarks.measure import isolated
 from benchmarks.workload import write_workload
 from captionrl.runtime.precision import fastest_precision
@@ -15,6 +15,7 @@ from captionrl.runtime.precision import fastest_precision
 SECTIONS = {
     "steps": steps.time_steps,
     "commands": commands.time_commands,
+    "python": python_api.time_python,
     "extraction": commands.time_extraction,
     "scale": coco_scale.time_preparation,
 }

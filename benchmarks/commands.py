@@ -45,7 +45,7 @@ def photos(bench: Bench) -> Path:
 
 def time_commands(bench: Bench) -> None:
     folder, data = photos(bench), bench.folder / "data"
-    guided, reader = isolated(_models, bench)
+    guided, reader = isolated(trained_models, bench)
     header("command", "time, peak memory")
     row("`--help`", command(CAPTIONRL, "--help"))
     row("`inspect`", command(CAPTIONRL, "inspect", data))
@@ -61,7 +61,7 @@ def time_commands(bench: Bench) -> None:
         row(f"`score`, {len(chosen):,} images", command(CAPTIONRL, "score", path, data))
 
 
-def _models(bench: Bench) -> tuple[str, Path]:
+def trained_models(bench: Bench) -> tuple[str, Path]:
     """One with a sentence policy for the generated data, and one that reads photos with a ResNet-50."""
     recipe, keys = bench.stage("MLPR", "topdown")
     guided = bench.trained(recipe, keys | {"batch_size": 8, "trainer.max_steps": 3})

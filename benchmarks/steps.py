@@ -29,7 +29,7 @@ STILL = 1e-7  # a learning rate at which captions keep their lengths
 BATCHES = (10, 32)
 STAGES = [
     *(("XE", decoder) for decoder in DECODERS),
-    *(("SCST", decoder) for decoder in ("cnn-rnn", "attention", "topdown", "haf", "transformer")),
+    *(("SCST", decoder) for decoder in DECODERS),
     *((method, "cnn-rnn") for method in ("leave-one-out", "KL and entropy", "MLPR")),
     ("MLPR", "attention"),
     ("SN + REN", "haf"),
@@ -110,8 +110,9 @@ class Bench:
         return time.perf_counter()
 
 
-def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int) -> Timing:
-    keep_freed_memory()  # as the command does
+def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int, as_command: bool = True) -> Timing:
+    if as_command:
+        keep_freed_memory()
     idle, ends, peaks, counter = bench.peak_megabytes(), [], [], FlopCounterMode(display=False)
     timed, steps = bench.warm_up + bench.steps, count(1)
 

@@ -1,8 +1,10 @@
+import math
 from pathlib import Path
 
 import pytest
 import torch
 
+from captionrl.metrics.cider import IdfTable
 from captionrl.text.special import EOS
 from datamodules.corpus import Corpus
 from datamodules.features.extraction import RankShard
@@ -27,6 +29,12 @@ def test_the_vocabulary_is_the_training_splits_and_references_stay_whole(tmp_pat
     rare = hats[1][-2], zebras[0][0], others[2][1]
     assert len(set(rare)) == 3 and min(rare) >= len(cached.vocabulary)
     assert cached.word_counts([0, 2])[[EOS, EOS + 1, EOS + 2]].tolist() == [5, 2, 28]  # EOS, UNK and "a"
+
+
+def test_the_cached_idf_table_gives_the_weights_of_the_training_split(tmp_path):
+    _, cached = (Corpus.load(IMAGES, 2, tmp_path) for _ in range(2))
+    words = cached.references(torch.tensor([0]))[0, :2, :4].T  # "a man 's (", which both have, and "a a a a"
+    assert IdfTable(cached.idf).weights(words, "float64")[3, 0].tolist() == pytest.approx([0, math.log(2)])
 
 
 def test_an_epoch_holds_each_image_once_in_a_new_order():
