@@ -80,7 +80,9 @@ def ablate(study: str | PathLike[str] | Mapping[str, Any], keys: Keys = None) ->
         if isinstance(study, Mapping):
             plain, study = plain_value("", study), Path(scratch, "study.yaml")
             study.write_text(yaml.safe_dump(plain, sort_keys=False), "utf-8")
-        finished = run_study(*prepare_study(fspath(study), python_keys(keys or {})))
+        design, slots = prepare_study(fspath(study), python_keys(keys or {}))
+        design.study.command = None  # its study and its functions may exist only in this process
+        finished = run_study(design, slots)
     if finished is None:
         raise UserError("Other tasks of this SLURM array are still training the study. The last one has its result.")
     finished.require_no_failure()

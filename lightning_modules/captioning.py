@@ -9,45 +9,52 @@ from torch import Tensor
 
 from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.errors import UserError, unknown
+from captionrl.errors import unknown
 from captionrl.metrics import DEFAULT_METRICS, Scores
+from captionrl.metrics.chair import CHAIR, CHAIR_NAMES
 from captionrl.metrics.modules import CaptionScores, ImageValues
-from captionrl.metrics.scores import DIAGNOSTIC_NAMES, LOWER_IS_BETTER, SCORE_NAMES, parse_metrics, split_metrics
+from captionrl.metrics.scores import DIAGNOSTIC_NAMES, SCORE_NAMES, parse_metrics, split_metrics
 from captionrl.metrics.user_metrics import metric_name
 from captionrl.policies import Policy
+from captionrl.runtime.plugins.parts import is_users
 from captionrl.runtime.precision import full_precision
 from captionrl.runtime.ranks import sum_over_ranks
 from datamodules.batch import Batch
 from lightning_modules.base import ModuleSettings, StageModule
+from rewards.as_metrics import RewardMetrics, RewardTerm, score_names, split_off_rewards
+from rewards.registry import REWARDS
+
+# The metric to compute for each name that `monitor` may give.
+METRIC_OF = {name.lower(): metric for metric in (*SCORE_NAMES, *REWARDS) for name in (metric, *score_names([metric]))}
 
 
 @dataclass
 class CaptioningSettings(ModuleSettings):
     metrics: str = ",".join(DEFAULT_METRICS)  # what validation measures: built-in names and file.py:function
     metrics_options: dict[str, Any] = field(default_factory=dict)  # the keys metrics.FUNCTION.NAME
-    monitor: str | None = None  # the validation score whose highest value picks the model
+    monitor: str | None = None  # the validation score whose best value picks the model
 
     def default_monitor(self) -> str:
         return "CIDEr"
 
     def all_metrics(self) -> list[str]:
-        """The usual scores are always there, since tables and reports compare stages by them."""
-        return list(dict.fromkeys([*DEFAULT_METRICS, *filter(None, split_metrics(self.metrics))]))
+        """The usual scores are always there, since tables and reports compare stages by them. So is the monitored."""
+        asked = self.monitor or ""
+        monitored = asked if is_users(asked) else METRIC_OF.get(asked.lower().removeprefix("val/"), "")
+        return list(dict.fromkeys(filter(None, [*DEFAULT_METRICS, *split_metrics(self.metrics), monitored])))
+
+    def measured_rewards(self) -> list[RewardTerm]:
+        return split_off_rewards(self.all_metrics(), self.metrics_options)[1]
 
     def score_names(self) -> list[str]:
-        names = (SCORE_NAMES.get(metric.lower(), (metric_name(metric),)) for metric in self.all_metrics())
-        return [*(name for of_metric in names for name in of_metric), *DIAGNOSTIC_NAMES]
+        return list(dict.fromkeys([*score_names(self.all_metrics()), *DIAGNOSTIC_NAMES]))
 
     def monitored(self) -> str:
         """`monitor` as the scores spell it."""
         asked, spellings = self.monitor or self.default_monitor(), {name.lower(): name for name in self.score_names()}
-        spellings |= {"bleu": "BLEU-4", "rouge": "ROUGE-L"}
+        spellings |= {"bleu": "BLEU-4", "rouge": "ROUGE-L", CHAIR: CHAIR_NAMES[0]}
         if (name := metric_name(asked).removeprefix("val/").lower()) not in spellings:
             raise unknown("monitor", asked, self.score_names())
-        if spellings[name] in LOWER_IS_BETTER:
-            raise UserError(
-                f"monitor keeps the model with the highest score, and for {spellings[name]} lower is better."
-            )
         return spellings[name]
 
 
@@ -65,7 +72,9 @@ class CaptioningModule(StageModule):
         super().__init__(model, settings)
         assert model.decode is not None
         self.decoding, self.tokenizer, self.monitor = model.decode, self.policy.tokenizer, settings.monitored()
-        self.caption_scores = CaptionScores(parse_metrics(settings.all_metrics(), options=settings.metrics_options))
+        of_text, self.reward_terms = split_off_rewards(settings.all_metrics(), settings.metrics_options)
+        self.caption_scores = CaptionScores(parse_metrics(of_text, options=settings.metrics_options))
+        self.reward_metrics: RewardMetrics | None = None  # they need the data, so its owner gives them
         self.image_results = ImageValues()
         self.captioned: dict[int, Captioned] = {}  # by place in the data set, from the latest validation or test
         self.report: Scores | None = None
@@ -102,6 +111,7 @@ class CaptioningModule(StageModule):
         captions = list(map(self.tokenizer.text, tokens.tolist()))
         self.caption_scores.update(captions, batch.texts, batch.index, batch.image_ids)
         others = {name: values.flatten().tolist() for name, values in self.other_scores(tokens, batch).items()}
+        others |= self.reward_metrics(captions, batch) if self.reward_metrics else {}
         results = [
             [image, {name: values[row] for name, values in others.items()}]
             for row, image in enumerate(zip(batch.image_ids, captions, batch.texts, strict=True))
@@ -119,5 +129,8 @@ class CaptioningModule(StageModule):
         self.score_notes = self.report.notes
         self.captioned = {index: Captioned(*image) for index, (image, _) in results.items()}
         others = [scores for _, scores in results.values()]
-        self.reward_scores = {name: fmean(scores[name] for scores in others) for name in others[0]}
+        per_image = {name: [scores[name] for scores in others] for name in others[0]}
+        measured = {name: per_image.pop(name) for name, _, _ in self.reward_terms if name in per_image}
+        self.report.add(Scores({name: fmean(values) for name, values in measured.items()}, measured))
+        self.reward_scores = {name: fmean(values) for name, values in per_image.items()}
         return self.report.corpus

@@ -17,6 +17,7 @@ CHAIR_OPTIONS = ("words", "instances")
 class Hallucinations(NamedTuple):
     in_caption: list[float]  # 1 for each caption that has any; their mean is CHAIRs
     share_of_mentions: float  # CHAIRi
+    influences: list[float]  # of each image on that share, by the delta method
 
 
 class Chair:
@@ -46,8 +47,10 @@ class Chair:
             [mention.name not in objects for mention in self.objects.mentions(words)]
             for words, objects in zip(captions, present, strict=True)
         ]
-        share = sum(map(sum, is_absent)) / max(1, sum(map(len, is_absent)))
-        return Hallucinations([float(any(mentions)) for mentions in is_absent], share)
+        total = max(1, sum(map(len, is_absent)))
+        share = sum(map(sum, is_absent)) / total
+        influences = [(sum(mentions) - share * len(mentions)) * len(captions) / total for mentions in is_absent]
+        return Hallucinations([float(any(mentions)) for mentions in is_absent], share, influences)
 
     def _annotated(self, image: int | str) -> set[str]:
         for key in (str(image), PurePath(str(image)).name):

@@ -1,21 +1,29 @@
 """Statistics that reveal short, repeated or unfinished captions, which can still get high scores."""
 
+from collections import Counter
 from collections.abc import Sequence
 
+DIAGNOSTIC_NAMES = ("length", "distinct", "bad-endings", "repeats")
 # Words that a finished English caption hardly ever ends with. "up", "down", "by" and the like often do end one.
 _BAD_ENDINGS = "a an and are at for from his in into is its of on onto or that the their to with"
 BAD_ENDINGS = frozenset(_BAD_ENDINGS.split())
 LONGEST_PHRASE = 32  # in words; it keeps the search for a repeat linear in a caption's length
 
 
-def describe(captions: Sequence[Sequence[str]]) -> dict[str, float]:
-    """The mean length of tokenised captions, and the shares that are distinct, end badly and repeat themselves."""
-    return {
-        "length": sum(map(len, captions)) / len(captions),
-        "distinct": len(set(map(tuple, captions))) / len(captions),
-        "bad-endings": sum(words[-1] in BAD_ENDINGS for words in captions if words) / len(captions),
-        "repeats": sum(map(says_twice_in_a_row, captions)) / len(captions),
+def describe(captions: Sequence[Sequence[str]]) -> tuple[dict[str, float], dict[str, list[float]]]:
+    """The mean length of tokenised captions, and the shares that are distinct, end badly and repeat themselves.
+
+    And each caption's part in those, where being distinct means being the only one of its kind.
+    """
+    counts = Counter(map(tuple, captions))
+    each: dict[str, list[float]] = {
+        "length": [len(words) for words in captions],
+        "distinct": [counts[tuple(words)] == 1 for words in captions],
+        "bad-endings": [bool(words) and words[-1] in BAD_ENDINGS for words in captions],
+        "repeats": list(map(says_twice_in_a_row, captions)),
     }
+    means = {name: sum(values) / len(captions) for name, values in each.items()}
+    return means | {"distinct": len(counts) / len(captions)}, each
 
 
 def says_twice_in_a_row(words: Sequence[str]) -> bool:

@@ -14,7 +14,7 @@ from captionrl.metrics import java
 from captionrl.metrics.bleu import bleu_from_counts
 from captionrl.metrics.chair import CHAIR, CHAIR_NAMES, CHAIR_OPTIONS, Chair
 from captionrl.metrics.corpus import Corpus
-from captionrl.metrics.diagnostics import describe
+from captionrl.metrics.diagnostics import DIAGNOSTIC_NAMES, describe
 lazy from captionrl.metrics.user_metrics import UserMetric
 
 METRICS = ("bleu", "meteor", "rouge", "cider", "spice")
@@ -27,7 +27,6 @@ SAME_REFERENCES_NOTE = (
     "it weighs words by how rare they are among the images scored."
 )
 
-DIAGNOSTIC_NAMES = ("length", "distinct", "bad-endings", "repeats")
 SCORE_NAMES = {
     "bleu": BLEU_NAMES,
     "meteor": ("METEOR",),
@@ -37,6 +36,7 @@ SCORE_NAMES = {
     CHAIR: CHAIR_NAMES,
 }
 LOWER_IS_BETTER = ("bad-endings", "repeats", *CHAIR_NAMES)
+TAKEN_NAMES = {*chain(*SCORE_NAMES.values()), *IMAGE_METRICS.values(), *DIAGNOSTIC_NAMES, "reward", "images"}
 
 type Metric = str | UserMetric | Chair
 type Metrics = Iterable[Metric | Callable[..., Any]] | str
@@ -51,11 +51,14 @@ class Scores:
     notes: list[str] = field(default_factory=list)
     # Corpus BLEU is no mean of per-image values, so resampling images needs each image's counts.
     bleu_counts: np.ndarray | None = field(default=None, repr=False, compare=False)
+    # For scores that have no value of each image, values that vary as the score does when the images are redrawn.
+    influences: dict[str, list[float]] = field(default_factory=dict, repr=False, compare=False)
 
     def add(self, other: Scores) -> None:
         """Take in other metrics of the same captions."""
         self.corpus |= other.corpus
         self.per_image |= other.per_image
+        self.influences |= other.influences
         self.notes += other.notes
 
 
@@ -77,7 +80,9 @@ def score_captions(
     scores = Scores(notes=_notes(corpus))
     for metric in chosen:
         if isinstance(metric, Chair):
-            in_caption, share = metric.score(corpus.predictions, references, image_ids)
+            in_caption, share, scores.influences[CHAIR_NAMES[1]] = metric.score(
+                corpus.predictions, references, image_ids
+            )
             scores.per_image[CHAIR_NAMES[0]] = in_caption
             scores.corpus.update(zip(CHAIR_NAMES, (fmean(in_caption), share), strict=True))
         elif not isinstance(metric, str):
@@ -98,7 +103,8 @@ def score_captions(
                 scores.notes.append(f"{name} was left out: {reason}")
     if "cider" in chosen and corpus.has_only_common_ngrams():
         scores.notes.append(ONE_IMAGE_NOTE if len(predictions) == 1 else SAME_REFERENCES_NOTE)
-    scores.corpus |= describe(corpus.predictions)
+    diagnostics, influences = describe(corpus.predictions)
+    scores.add(Scores(diagnostics, influences=influences))
     return scores
 
 
@@ -114,15 +120,17 @@ def parse_metrics(
             own.append(metric if isinstance(metric, UserMetric | Chair) else UserMetric(name, metric))
         elif ":" in metric or metric.endswith(".py"):
             own.append(UserMetric.find(metric, options or {}))
-        elif (name := metric.strip().lower()) not in known:
-            raise unknown("metric", name, known)
+        elif (name := metric.strip().lower()) in DIAGNOSTIC_NAMES:
+            continue  # they are always given
+        elif name not in known:
+            raise unknown("metric", name, (*known, *DIAGNOSTIC_NAMES))
         elif name in IMAGE_METRICS and not with_images:
             raise UserError(f"{name} needs the images. Use captionrl.metrics.modules.{IMAGE_METRICS[name]}.")
         else:
             names.append(name)
     if CHAIR in names:
         own.insert(0, _chair((options or {}).get(CHAIR, {})))
-    taken = {*chain.from_iterable(SCORE_NAMES.values()), *IMAGE_METRICS.values(), *DIAGNOSTIC_NAMES, "reward", "images"}
+    taken = set(TAKEN_NAMES)
     for metric in own:
         if metric.name in taken:
             raise UserError(f"Another score is already called '{metric.name}'. Rename your metric's function.")

@@ -15,7 +15,7 @@ from captionrl.features import Features, device_of, image_count
 from captionrl.networks.base import Network
 from captionrl.networks.rows import ActiveCaptions, Packed, Padded, select
 from captionrl.policies.distribution import SOFTMAX, Distribution
-from captionrl.policies.sampling import Samples, draw, padded_samples, unroll
+from captionrl.policies.sampling import Samples, common_uniforms, draw, padded_samples, unroll
 from captionrl.policies.tokenizer import Tokenizer
 
 
@@ -76,12 +76,13 @@ class Policy(Network, ABC):
             ActiveCaptions.every(image_count(features), per_image, device_of(features)),
             self.encode(features),
         )
+        uniforms = common_uniforms(rows, max_length)
         chosen: list[Tensor] = []
 
         def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             step = self.step(memory, rows, tokens, state)
             log_probs = distribution.log_probs(self.logits(step.output))
-            drawn = draw(log_probs.detach().exp())
+            drawn = draw(log_probs.detach().exp(), next(uniforms)[rows.slot])
             chosen.append(log_probs.gather(1, drawn[:, None])[:, 0])
             return drawn, step.state
 

@@ -1,6 +1,6 @@
 """Writing captions token by token, for greedy decoding and for sampling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -59,9 +59,20 @@ def padded_samples(tokens: Tensor, padding: int, log_probs: Tensor, per_image: i
     return Samples(tokens.unflatten(0, (-1, per_image)), padded.unflatten(0, (-1, per_image)))
 
 
-def draw(probabilities: Tensor) -> Tensor:
+def common_uniforms(rows: ActiveCaptions, max_length: int) -> Iterator[Tensor]:
+    """For each step, a random number for each caption, to be picked by `rows.slot`.
+
+    A caption's numbers then do not depend on when the others end. So two similar models with one seed draw mostly the
+    same captions, which takes noise out of their comparison.
+    """
+    return iter(torch.rand(max_length, len(rows), dtype=torch.float32, device=rows.slot.device))
+
+
+def draw(probabilities: Tensor, uniform: Tensor | None = None) -> Tensor:
     """One index per row, by inverse CDF. `multinomial` would draw a random number for every word of the vocabulary."""
     # In half precision, a running sum near 1 is too coarse to tell one rare word from the next.
     cumulative = probabilities.cumsum(1, dtype=torch.promote_types(probabilities.dtype, torch.float32))
-    uniform = torch.rand(len(cumulative), 1, dtype=torch.float32, device=cumulative.device) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, uniform, right=True)[:, 0].clamp_max(cumulative.shape[1] - 1)
+    if uniform is None:
+        uniform = torch.rand(len(cumulative), dtype=torch.float32, device=cumulative.device)
+    drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return drawn[:, 0].clamp_max(cumulative.shape[1] - 1)

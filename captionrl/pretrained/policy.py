@@ -15,7 +15,7 @@ from captionrl.features import INPUTS, LAYOUT, Features, device_of, image_count
 from captionrl.networks.base import Shapes
 from captionrl.networks.rows import ActiveCaptions
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
-from captionrl.policies.sampling import draw, unroll
+from captionrl.policies.sampling import common_uniforms, draw, unroll
 from captionrl.pretrained.fast_path import FastPath
 from captionrl.pretrained.frozen_head import frozen_head_log_probs
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
@@ -106,10 +106,11 @@ class PretrainedPolicy(Policy):
         # Checkpointed and sharded layers pass no gradient through a cache, so there the prompt runs again.
         shares_prompt = torch.is_grad_enabled() and not (self.gradient_checkpointing or self.is_sharded)
         rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
+        uniforms = common_uniforms(rows, max_length)
 
         def next_tokens(rows: ActiveCaptions, tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
             step = self.step(memory, rows, tokens, state)
-            return draw(distribution.log_probs(self.logits(step.output)).exp_()), step.state
+            return draw(distribution.log_probs(self.logits(step.output)).exp_(), next(uniforms)[rows.slot]), step.state
 
         with self.generating(), self._autocast():  # one autocast for all steps casts LoRA's weights once
             torch.clear_autocast_cache()

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from captionrl.errors import UserError
@@ -36,6 +35,9 @@ class Task:
     def folder(self) -> StageFolder:
         return StageFolder.find(Path(self.stage.config.runs_dir).expanduser(), self.stage.name, self.key)
 
+    def with_inputs(self) -> list[Task]:
+        return [*dict.fromkeys(each for source in self.inputs for each in source.with_inputs()), self]
+
     def is_trained(self) -> bool:
         return self.folder.result() is not None
 
@@ -60,26 +62,35 @@ class Design:
         self.tasks: dict[str, Task] = {}  # by key, each after its inputs
         self.runs: dict[str, dict[int, Task]] = {name: {} for name in study.chosen}  # each row's last, by seed
         for seed in study.seeds:
-            for name, stage in self._last.items():
-                self.runs[name][seed] = self._add(stage, seed)
-                self.runs[name][seed].split = study.split
+            self.add_seed(seed)
+        self.folder = self._folder()
+
+    def add_seed(self, seed: int) -> None:
+        for name, stage in self._last.items():
+            self.runs[name][seed] = self._add(stage, seed)
+            self.runs[name][seed].split = self.study.split
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(next(iter(self.runs.values())))
 
     @property
     def runs_dir(self) -> Path:
         return Path(next(iter(self._last.values())).config.runs_dir).expanduser()
 
-    @cached_property
-    def folder(self) -> Path:
+    def _folder(self) -> Path:
         """Named by its rows and their stages, so that a study with other settings overwrites nothing."""
+        study = self.study
         keys = {name: [task.key for task in tasks.values()] for name, tasks in self.runs.items()}
-        return self.runs_dir / "studies" / f"{self.study.name}-{value_digest([keys, self.study.split])[:8]}"
+        added = [study.precision.resolution] if study.precision.resolution else []  # seeds that it adds do not count
+        return self.runs_dir / "studies" / f"{study.name}-{value_digest([keys, study.split, *added])[:8]}"
 
     def controls(self, name: str) -> list[str]:
         return [control for control in self.study.rows[name].controls if control in self.runs]
 
     def cautions(self) -> Iterator[str]:
         yield from cautions([self._training(name) for name in self.runs])
-        if len(self.study.seeds) == 1:
+        if len(self.seeds) == 1 and not self.study.precision.resolution:
             yield ONE_SEED
 
     def _training(self, name: str) -> Training:

@@ -4,11 +4,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.runtime.files import write_json
 from experiments.ablation.design import Design, Task
+from experiments.ablation.sweeps import SweepPoint
 
 RECORD_FILE = "study.json"
 
@@ -26,6 +28,11 @@ class RowRecord:
     runs: list[RunRecord]
     controls: list[str] = field(default_factory=list)
     published: float | None = None
+    sweep: SweepPoint | None = None
+
+    @classmethod
+    def load(cls, runs: list[Any], sweep: Any = None, **others: Any) -> RowRecord:
+        return cls(runs=[RunRecord(**run) for run in runs], sweep=sweep and SweepPoint(**sweep), **others)
 
 
 @dataclass
@@ -34,14 +41,18 @@ class StudyRecord:
     source: str | None
     split: str
     rows: list[RowRecord]
+    resolution: float | None = None  # up to which seeds were added
+    command: str | None = None
 
     @classmethod
     def of(cls, design: Design, failures: Mapping[Task, str]) -> StudyRecord:
         study, rows = design.study, []
         for name, tasks in design.runs.items():
             runs = [RunRecord(seed, task.key, failures.get(task)) for seed, task in tasks.items()]
-            rows.append(RowRecord(name, runs, design.controls(name), study.rows[name].published))
-        return cls(study.title, study.source, study.split, rows)
+            rows.append(
+                RowRecord(name, runs, design.controls(name), study.rows[name].published, study.rows[name].sweep)
+            )
+        return cls(study.title, study.source, study.split, rows, study.precision.resolution, study.command)
 
     def save(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, {"format": FORMAT_VERSIONS["study"], **asdict(self)})
@@ -52,7 +63,7 @@ class StudyRecord:
         try:
             stored = dict(json.loads(path.read_bytes()))
             check_format("study", stored.pop("format", None), path)
-            rows = [RowRecord(**row | {"runs": [RunRecord(**run) for run in row["runs"]]}) for row in stored["rows"]]
-            return cls(stored["title"], stored["source"], stored["split"], rows)
+            rows = [RowRecord.load(**row) for row in stored.pop("rows")]
+            return cls(**stored, rows=rows)
         except (ValueError, TypeError, KeyError) as error:
             raise UserError(f"{path} is damaged. The same `captionrl ablate` writes it again.") from error

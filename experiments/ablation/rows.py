@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from captionrl.errors import UserError
 from captionrl.runtime.files import value_digest
-from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Row, Study
+from experiments.ablation.study import ROW_SETTINGS, SETTINGS, Study
+from experiments.ablation.sweeps import Row
 from experiments.config.keys import keys_of, type_of, unknown_key
 from experiments.config.plan import SHARED_KEYS, Stage, plan, size_of
 from experiments.config.recipe import NAMES

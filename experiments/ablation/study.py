@@ -2,30 +2,38 @@
 
 import math
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError, unknown
+from captionrl.runtime.settings import require_range
+from experiments.ablation.sweeps import Row, swept
+from experiments.config.keys import apply, spelt
+from experiments.config.metric_keys import MetricKeys
 from experiments.config.plan import size_of
 from experiments.config.recipe import SUFFIXES, Recipe, dotted_keys, located, read_yaml
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parents[1] / "studies").glob("*.yaml"))}
-SETTINGS = {"title": None, "source": None, "seeds": [0, 1, 2], "split": "test"}  # of the study, and not of its stages
+# Of the study, and not of its stages.
+SETTINGS = {"title": None, "source": None, "seeds": [0, 1, 2], "split": "test", "resolution": None, "max_seeds": None}
 SCORED_SPLITS = ("val", "test")
 ROW_SETTINGS = ("recipe", "control", "steps_of", "published")
 ROW_EXAMPLE = "scst: {recipe: rl-scst, control: another-row}"
 
 
 @dataclass
-class Row:
-    name: str
-    recipe: Recipe
-    controls: list[str]
-    steps_of: str | None  # its last stage trains until it has taken as many steps as that row
-    published: float | None  # the paper's CIDEr
-    keys: dict[str, Any]
+class Precision:
+    """Seeds are added until every interval of CIDEr is within ±`resolution`, or there are `max_seeds`."""
+
+    resolution: float | None = None
+    max_seeds: int = 12
+
+    def __post_init__(self) -> None:
+        require_range(self, "resolution", low=1e-6, high=10)
+        require_range(self, "max_seeds", low=1, high=1000)
 
 
 @dataclass
@@ -38,6 +46,9 @@ class Study:
     rows: dict[str, Row]
     chosen: list[str]  # the rows that run, in the file's order
     layers: list[dict[str, Any]]  # the keys for all rows: each file's, then the command's
+    precision: Precision
+    metrics: MetricKeys
+    command: str | None  # which runs it again
 
 
 @dataclass
@@ -68,6 +79,7 @@ def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
 
     given = _merged(study_file.keys, None) | command
     layers = [*(_merged([layer], size_of(given)) for layer in study_file.keys), command]
+    metrics = _take_metrics(layers)
     rows = {name: _row(name, parts, given) for name, parts in study_file.rows.items()}
     for keys in (*layers, *(row.keys for row in rows.values())):
         for key in keys:
@@ -77,7 +89,32 @@ def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
         _check_references(row, rows)
     title, source = str(settings["title"] or path.stem), settings["source"] and str(settings["source"])
     seeds = _seeds(settings["seeds"])
-    return Study(path.stem, title, source, seeds, settings["split"], rows, _chosen(asked, rows), layers)
+    precision = {name: settings[name] for name in ("resolution", "max_seeds") if settings[name] is not None}
+    if "resolution" not in precision and precision:
+        raise UserError("max_seeds limits the seeds that resolution adds. Give one, such as resolution=0.01.")
+    chosen, points = _chosen(asked, rows), swept(rows)
+    typed = shlex.join(["captionrl", "ablate", reference, *(f"{key}={spelt(v)}" for key, v in overrides.items())])
+    return Study(
+        name=path.stem,
+        title=title,
+        source=source,
+        seeds=seeds,
+        split=settings["split"],
+        rows={point.name: point for name in rows for point in points[name]},
+        chosen=[point.name for name in chosen for point in points[name]],
+        layers=layers,
+        precision=apply(Precision, precision),
+        metrics=metrics,
+        command=typed,
+    )
+
+
+def _take_metrics(layers: list[dict[str, Any]]) -> MetricKeys:
+    """The report measures them, so adding one trains nothing again. The stages get them only to choose a model by."""
+    keys = {key: value for layer in layers for key, value in layer.items() if key.partition(".")[0] == "metrics"}
+    if not any(key.rpartition(".")[2] == "monitor" for layer in layers for key in layer):
+        layers[:] = [{key: value for key, value in layer.items() if key not in keys} for layer in layers]
+    return apply(MetricKeys, keys)
 
 
 def _find(reference: str, beside: Path | None = None) -> Path:

@@ -20,7 +20,7 @@ def extract_features(stages: Sequence[Stage]) -> None:
 
 
 def train_and_caption(task: Task) -> None:
-    tasks = _with_inputs(task)
+    tasks = task.with_inputs()
     runner = Runner([each.stage for each in tasks])
     runner.check(task.stage)
     for each in tasks:
@@ -43,7 +43,3 @@ def data_paths_of(stage: Stage) -> dict[str, Any]:
     decoder = first.start_decoder if isinstance(first, RlConfig) else first.decoder.use
     places = {name: getattr(stage.config, name) for name in ("data", "features", "cache_dir", "encoder_weights")}
     return places | {"decoder": decoder if decoder and is_users(decoder) else None}
-
-
-def _with_inputs(task: Task) -> list[Task]:
-    return [*dict.fromkeys(each for source in task.inputs for each in _with_inputs(source)), task]

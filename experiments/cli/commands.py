@@ -17,9 +17,10 @@ lazy from captionrl.metrics.scores import parse_metrics
 lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
 lazy from datamodules.sources.summary import summarise
 lazy from experiments.ablation.command import describe_plan, features_left, plan_as_json, prepare_study
+lazy from experiments.ablation.power import describe_power, estimate_power
 lazy from experiments.ablation.running import run_study
 lazy from experiments.cli.dashboard import save_dashboard
-lazy from experiments.cli.summaries import comparison_table, score_table, training_summary
+lazy from experiments.cli.summaries import comparison_table, score_table, search_summary, training_summary
 lazy from experiments.config.keys import parse_arguments
 lazy from experiments.config.plan import plan
 lazy from experiments.evaluation import split_scores
@@ -28,6 +29,7 @@ lazy from experiments.evaluation.inference import load_captioner
 lazy from experiments.report.command import report_runs
 lazy from experiments.report.exports import as_json_value, as_text
 lazy from experiments.scoring import score_files, write_per_image
+lazy from experiments.search import search_settings
 lazy from experiments.tables import table
 lazy from experiments.training.folders import kept_start
 lazy from experiments.training.preview import describe_preview, preview
@@ -47,7 +49,7 @@ PlanOnly = Annotated[bool, typer.Option("--plan", help="Print the plan and the d
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})
 def train(
     recipe: Annotated[str, typer.Argument(help="A name, such as rl-mlpr, rl-haf or rl-scst, or a YAML file.")],
     keys: Keys = None,
@@ -83,19 +85,36 @@ def ablate(
 ) -> None:
     """Run a study. Trains its rows over several seeds, and says which of them really differ from their controls.
 
-    Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val.
+    Beside the keys of `train`, it takes rows=A,B and seeds=0,1,2 and jobs=N and split=val and resolution=0.01.
     """
     with working():
         design, slots = prepare_study(study, parse_arguments(keys or ()))
-        features = features_left(design) if plan_only else []
+        features, power = (features_left(design), estimate_power(design)) if plan_only else ([], [])
+    if plan_only and as_json:
+        return show(plan_as_json(design, features) | {"power": [each._asdict() for each in power]})
     if plan_only:
-        return show(plan_as_json(design, features) if as_json else describe_plan(design, slots, features))
+        return show(describe_plan(design, slots, features) + describe_power(power))
     with working():
         finished = run_study(design, slots)
     if finished:
         show(as_json_value(finished.results) if as_json else as_text(finished.results))
         notice(f"\nThe report is in {design.folder / 'report.html'}, with Markdown, LaTeX and CSV tables beside it.")
         finished.require_no_failure()
+
+
+@app.command()
+def search(
+    recipe: Annotated[str, typer.Argument(help="A name, such as rl-scst, or a YAML file.")],
+    keys: Keys = None,
+    as_json: Json = False,
+) -> None:
+    """Search for settings. Trains the last stage trials=20 times, and chooses by the validation score.
+
+    Beside the keys of `train`, it takes ranges: samples=2..16, optimiser.lr=log:1e-5..1e-3, baseline=one-of:a,b.
+    """
+    with working():
+        found = search_settings(recipe, parse_arguments(keys or ()))
+    show(found if as_json else search_summary(found))
 
 
 @app.command()

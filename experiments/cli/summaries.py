@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from experiments.tables import table
 lazy from experiments.scoring import FileScores
@@ -26,6 +27,13 @@ def comparison_table(scores: FileScores) -> str:
             row[3:] = f"{gap.difference:+.4f}", f"{gap.low:+.4f} to {gap.high:+.4f}", f"{gap.p:.3f}"
         rows.append(row)
     return table(rows)
+
+
+def search_summary(found: Mapping[str, Any]) -> str:
+    best, heading = found["best"], [*found["best"]["keys"], f"val {found['monitor']}"]
+    rows = [[*map(str, trial["keys"].values()), f"{trial['score']:.3f}"] for trial in found["trials"]]
+    keys = shlex.join(f"{key}={value}" for key, value in best["keys"].items())
+    return f"{table([heading, *rows])}\n\nThe best is {keys}, in {best['dir']}"
 
 
 def training_summary(recipe: str, outcomes: Sequence[Outcome]) -> str:

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -46,11 +47,16 @@ class Typed(str):
 def parse_arguments(arguments: Iterable[str]) -> dict[str, Any]:
     pairs = {}
     for argument in arguments:
-        key, equals, value = argument.partition("=")
+        key, equals, value = argument.removeprefix("--").partition("=")  # a W&B sweep's agent passes --key=value
         if not equals or not key:
             raise UserError(f"Expected key=value, such as size=small, not '{argument}'.")
         pairs[key] = Typed(value)
     return pairs
+
+
+def spelt(value: Any) -> str:
+    """As a user would type it."""
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def python_keys(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -179,12 +179,12 @@ def size_of(given: Mapping[str, Any]) -> str:
 
 
 def _inputs(config: StageConfig) -> dict[str, str]:
-    if isinstance(config, XeConfig):
-        return {START_FROM: config.start_from} if config.start_from else {}
-    if not isinstance(config, RlConfig):
+    if not isinstance(config, XeConfig | RlConfig):
         return {}
-    inputs = {START_FROM: config.start_from}
-    for name, use, settings in config.reward_terms():
-        if use in REWARDS and (recipe := REWARDS[use].recipe):
-            inputs[f"rewards.{name}"] = settings.network or recipe
+    inputs = {START_FROM: config.start_from} if config.start_from else {}
+    of_training = config.reward_terms() if isinstance(config, RlConfig) else []
+    for section, terms in (("rewards", of_training), ("metrics", config.measured_rewards())):
+        for name, use, settings in terms:
+            if use in REWARDS and (recipe := REWARDS[use].recipe):
+                inputs[f"{section}.{name}"] = settings.network or recipe
     return inputs

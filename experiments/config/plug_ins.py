@@ -1,6 +1,6 @@
 """The parts that a stage's settings name, and a check of the keys that are given to them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from experiments.config.keys import OPTIONS, unknown_key
 from experiments.config.schema import CaptionerConfig, PartSettings, RlConfig, StageConfig, XeConfig
 from lightning_modules.rl.baselines import BASELINES
 from lightning_modules.rl.objectives import OBJECTIVES
+from rewards.as_metrics import split_off_rewards
 from rewards.credit.user_credit import EVEN
 from rewards.registry import reward_options
 
@@ -34,7 +35,15 @@ class PlugIn(NamedTuple):
 
 def check_plug_ins(config: StageConfig) -> None:
     """Finds every part, so that a wrong name or key shows before anything trains."""
-    for key, options, accepted, section in _plug_ins(config):
+    _check(_plug_ins(config))
+
+
+def check_metrics(metrics: Sequence[str], options: Mapping[str, Any]) -> None:
+    _check(_metrics(metrics, options))
+
+
+def _check(plug_ins: Iterator[PlugIn]) -> None:
+    for key, options, accepted, section in plug_ins:
         for name, value in options.items() if accepted is not None else ():
             assert accepted is not None
             if name not in accepted:
@@ -52,13 +61,7 @@ def _plug_ins(config: StageConfig) -> Iterator[PlugIn]:
             accepted = accepted_options(found, 0) if isinstance(found, type) else {}
             yield PlugIn(f"{kind}s.{name}", settings.options, accepted, settings)
     if isinstance(config, CaptionerConfig):
-        chosen = parse_metrics(config.all_metrics(), options={CHAIR: config.metrics_options.get(CHAIR, {})})
-        own = {metric_name(use): find_part("metric", use, {}) for use in config.all_metrics() if is_users(use)}
-        yield PlugIn(
-            "metrics", config.metrics_options, dict.fromkeys(each.name for each in chosen if not isinstance(each, str))
-        )
-        for name, found in own.items():
-            yield PlugIn(f"metrics.{name}", config.metrics_options.get(name, {}), accepted_options(found, 2))
+        yield from _metrics(config.all_metrics(), config.metrics_options)
     if isinstance(config, XeConfig):
         decoder = config.decoder
         accepted = accepted_options(find_decoder(decoder.use), 2)
@@ -73,6 +76,19 @@ def _plug_ins(config: StageConfig) -> Iterator[PlugIn]:
         ):
             found = find_part(key, getattr(config, key), built_in)
             yield PlugIn(key, getattr(config, f"{key}_{OPTIONS}"), accepted_options(found, arguments))
+
+
+def _metrics(metrics: Sequence[str], options: Mapping[str, Any]) -> Iterator[PlugIn]:
+    of_text, rewards = split_off_rewards(metrics, options)
+    parse_metrics([use for use in of_text if not is_users(use)], options={CHAIR: options.get(CHAIR, {})})
+    own = {metric_name(use): find_part("metric", use, {}) for use in of_text if is_users(use)}
+    names = [*own, *(metric_name(use) for _, use, _ in rewards), *[CHAIR] * (CHAIR in map(str.lower, of_text))]
+    yield PlugIn("metrics", options, dict.fromkeys(names))
+    for name, found in own.items():
+        yield PlugIn(f"metrics.{name}", options.get(name, {}), accepted_options(found, 2))
+    for _, use, reward in rewards:
+        yield PlugIn(f"metrics.{metric_name(use)}", reward.options, reward_options(use), reward)
+    parse_metrics(of_text, options=options)
 
 
 def named_parts(entries: Mapping[str, PartSettings | None]) -> list[tuple[str, str, PartSettings]]:

@@ -94,11 +94,28 @@ def dotted_keys(path: Path, layer: dict[str, Any], size: str | None) -> list[tup
     sized = layer.get(size or "") or {}
     if not isinstance(sized, dict):
         raise UserError(f"{path}: '{size}' must hold the keys that differ at that size.")
-    return [(key, located(value, path.parent)) for key, value in [*flatten(general), *flatten(sized)]]
+    pairs = [*flatten(general), *flatten(sized)]
+    return [
+        (key, _located_metrics(v, path.parent) if _is_metrics(key) else located(v, path.parent)) for key, v in pairs
+    ]
+
+
+def _is_metrics(key: str) -> bool:
+    return key.rpartition(".")[2] == "metrics"
+
+
+def _located_metrics(value: Any, folder: Path) -> Any:
+    """A YAML list, or text with commas."""
+    if not isinstance(value, list | str):
+        return value
+    names = value.split(",") if isinstance(value, str) else map(str, value)
+    return ",".join(located(name.strip(), folder) for name in names)
 
 
 def located(value: Any, folder: Path | None) -> Any:
     """A recipe's own recipes and Python files are looked for beside it first."""
+    if isinstance(value, list):
+        return [located(item, folder) for item in value]
     if folder and isinstance(value, str):
         file = value.rpartition(":")[0] if ".py:" in value else value
         if file.lower().endswith((".py", *SUFFIXES)) and (folder / file).is_file():

@@ -14,7 +14,14 @@ from captionrl.images.seen import SeenImages
 from captionrl.metrics import DEFAULT_METRICS
 from captionrl.metrics.clip import ClipSpec
 from captionrl.metrics.modules import CaptionScores
-from captionrl.metrics.scores import files_read_by, image_metrics, parse_metrics, text_metrics
+from captionrl.metrics.scores import (
+    IMAGE_METRICS,
+    files_read_by,
+    image_metrics,
+    parse_metrics,
+    split_metrics,
+    text_metrics,
+)
 from captionrl.networks.decoders import make_decoder
 from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
@@ -29,9 +36,11 @@ from experiments.config.keys import apply
 from experiments.evaluation.clip_scores import ClipScorer
 from experiments.evaluation.held_out import held_out_data
 from experiments.evaluation.inference import ModelKeys
+from experiments.evaluation.reward_scores import reward_metrics
 from experiments.training.folders import StageFolder, captions_path
 from experiments.training.launch import launch, make_trainer, rank_shard
 from lightning_modules.captioning import CaptioningModule, CaptioningSettings
+from rewards.as_metrics import split_off_rewards
 
 
 @dataclass
@@ -69,7 +78,10 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
     if keys.untuned:
         _untune(model, run)
-    metrics = parse_metrics(keys.metrics, with_images=True, options=keys.metrics_options)
+    of_text, rewards = split_off_rewards(split_metrics(keys.metrics), keys.metrics_options)
+    of_clip = [term.use for term in rewards if term.use in IMAGE_METRICS]  # a failure of theirs is only a note
+    rewards = [term for term in rewards if term.use not in of_clip]
+    metrics = parse_metrics([*of_text, *of_clip], with_images=True, options=keys.metrics_options)
     module = CaptioningModule(model, CaptioningSettings(seed=keys.seed))
     module.caption_scores, module.decodes_in_full_precision = CaptionScores(text_metrics(metrics)), False
     trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
@@ -89,6 +101,9 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
         notices = data.notices
     networks = model.networks.values()
     levels = [level for network in networks for level in network.levels]
+    if rewards:
+        module.reward_terms, module.reward_metrics = rewards, reward_metrics(rewards, data, [model.config])
+        levels += module.reward_metrics.rewards.levels
     datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=split)
     datamodule.extract(fabric.device, rank_shard(fabric), [split])
     for level, width in datamodule.shapes.features.items():

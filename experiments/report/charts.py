@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -29,6 +30,17 @@ class Axis:
     def ticks(self) -> list[tuple[float, str]]:
         values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(self.low, self.high)
         return [(self.at(value), f"{round(value, 10) + 0:,g}") for value in values if self.low <= value <= self.high]
+
+
+class Places(Axis):
+    """Evenly spaced values, which suits rates, weights and names alike."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        super().__init__([-0.5, len(labels) - 0.5], margin=0)
+        self.labels = labels
+
+    def ticks(self) -> list[tuple[float, str]]:
+        return [(self.at(place), label) for place, label in enumerate(self.labels)]
 
 
 @dataclass
@@ -63,6 +75,21 @@ def curve_charts(results: Results) -> list[Chart]:
             points = np.vstack(list(curves.values()))
             x, y = Axis(points[:, 0], margin=0.02), Axis(points[:, 1:].ravel())
             charts.append(Chart(name, x, y, [_line(number, curve, x, y) for number, curve in curves.items()]))
+    return charts
+
+
+def sweep_charts(results: Results) -> list[Chart]:
+    """For each row that has a list of values, and each score: the score against those values."""
+    sweeps: dict[tuple[str, str], dict[str, RowResult]] = defaultdict(dict)
+    for row in results.rows:
+        if point := row.entry.sweep:
+            sweeps[point.row, point.key][point.value] = row
+    charts = []
+    for ((name, key), rows), metric in product(sweeps.items(), [MAIN, *results.more_metrics]):
+        scores = [[run.scores[metric] for run in row.runs.values()] for row in rows.values()]
+        curve = np.array([(place, np.mean(seeds), min(seeds), max(seeds)) for place, seeds in enumerate(scores)])
+        x, y = Places(list(rows)), Axis(curve[:, 1:].ravel())
+        charts.append(Chart(f"{name}: {metric} by {key}", x, y, [_line(0, curve, x, y)]))
     return charts
 
 

@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from captionrl.runtime.progress import printable
-from experiments.report.results import COMPARED, MAIN, Comparison, Results, RowResult
+from experiments.report.method import what_was_run
+from experiments.report.results import MAIN, Comparison, Results, RowResult
 from experiments.report.sheets import headline, sheets, with_short_verdicts
 from experiments.tables import csv_bytes, table
 
@@ -56,7 +57,8 @@ def as_markdown(results: Results) -> str:
         lines = (f"| {' | '.join(line)} |" for line in [headings, rule, *body])
         parts += [markdown_text(sheet.caption), "\n".join(lines)]
     notes = "\n".join(f"- {markdown_text(note)}" for note in results.notes())
-    return "\n\n".join([*parts, notes]).rstrip() + "\n"
+    method = "\n".join(f"- {markdown_text(line)}" for line in what_was_run(results))
+    return "\n\n".join(filter(None, [*parts, notes, "### What was run", method])) + "\n"
 
 
 def as_latex(results: Results) -> str:
@@ -100,11 +102,16 @@ def as_json_value(results: Results) -> dict[str, Any]:
     comparisons = [
         {"row": comparison.row.name, "control": comparison.control.name, "seeds": comparison.intervals[MAIN].seeds}
         | {"equal_steps": comparison.equal_steps, "verdict": comparison.verdict()}
-        | {name: _bounds(comparison, name) for name in COMPARED}
+        | {name: _bounds(comparison, name) for name in comparison.intervals}
         for comparison in results.comparisons
     ]
     about = {"title": results.subject.title, "split": results.subject.split, "images": len(results.images)}
-    return about | {"rows": rows, "comparisons": comparisons, "notes": list(results.notes())}
+    return about | {
+        "rows": rows,
+        "comparisons": comparisons,
+        "notes": list(results.notes()),
+        "method": what_was_run(results),
+    }
 
 
 def markdown_text(text: str) -> str:
@@ -127,10 +134,13 @@ def _mean_scores(row: RowResult) -> dict[str, float]:
 def _bounds(comparison: Comparison, metric: str) -> dict[str, float | None]:
     interval = comparison.intervals[metric]
     values = {"difference": interval.difference, "low": interval.low, "high": interval.high}
+    values["corrected_p"] = comparison.corrected_p[metric]
     return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def _flat(comparison: Comparison) -> dict[str, Any]:
-    bounds = {f"{name} {part}": value for name in COMPARED for part, value in _bounds(comparison, name).items()}
+    bounds = {
+        f"{name} {part}": value for name in comparison.intervals for part, value in _bounds(comparison, name).items()
+    }
     fields = {"control": comparison.control.name, "control's steps": comparison.control.steps}
     return fields | bounds | {"paper's difference": comparison.published, "verdict": comparison.verdict()}

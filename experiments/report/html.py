@@ -7,9 +7,10 @@ from pathlib import Path
 import jinja2
 
 from captionrl.images.attention_picture import LEVEL_LABELS
-from experiments.report.charts import curve_charts, difference_axis
+from experiments.report.charts import curve_charts, difference_axis, sweep_charts
 from experiments.report.gallery import make_gallery
-from experiments.report.results import COMPARED, MAIN, Results
+from experiments.report.method import what_was_run
+from experiments.report.results import MAIN, Results
 from experiments.report.sheets import coverage, headline, score_sheet, signed
 
 PARTS = Path(__file__).parent / "page"
@@ -34,8 +35,10 @@ def as_html(results: Results, gallery_size: int) -> str:
         headline=headline(results),
         coverage=coverage(results),
         scores=score_sheet(results),
-        axes={metric: difference_axis(results, metric) for metric in COMPARED},
+        axes={metric: difference_axis(results, metric) for metric in results.metrics},
         charts=curve_charts(results),
+        sweeps=sweep_charts(results),
+        method=what_was_run(results),
         gallery=gallery,
         levels={level: LEVEL_LABELS.get(level, level) for level in levels},
         has_weights=any(word.weight is not None for word in words),

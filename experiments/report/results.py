@@ -1,8 +1,9 @@
 """Scores each row, and compares it with its controls."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -10,21 +11,26 @@ import numpy as np
 
 from captionrl.errors import UserError
 from captionrl.metrics import score_captions
-from captionrl.metrics.intervals import Interval, image_values, paired_interval
+from captionrl.metrics.intervals import SIGNIFICANCE, Interval, holm, image_values, is_resolved, paired_interval
+from captionrl.metrics.scores import LOWER_IS_BETTER, TAKEN_NAMES
 from captionrl.runtime.files import refuse_to_overwrite
 from captionrl.runtime.progress import notice
 from datamodules.prepared import PreparedData
 from datamodules.records import ImageRecord
 from experiments.ablation.cautions import ONE_SEED, Training, cautions
 from experiments.evaluation.held_out import held_out_data
+from experiments.report.measures import Captions
 from experiments.report.subject import Entry, ReportInput
 from experiments.report.trained import Trained
 from experiments.training.folders import kept_start
 from experiments.training.runner import DataSets
+from rewards.registry import REWARDS
 
 MAIN = "CIDEr"
-COMPARED = (MAIN, "BLEU-4", "ROUGE-L")
+USUAL = (MAIN, "BLEU-4", "ROUGE-L")
+USUAL_RESOLUTION = 0.01  # about the gains that both papers report
 CANNOT_TELL = "cannot tell: the interval includes zero"
+NO_EFFECT, MAY_BE_CHANCE = "no-effect", "may be chance"
 
 
 @dataclass
@@ -80,7 +86,16 @@ class RowResult:
 class Comparison:
     row: RowResult
     control: RowResult
-    intervals: dict[str, Interval]
+    differences: dict[str, np.ndarray]  # (seeds, images), for each metric
+    resolution: float | None
+    corrected_p: dict[str, float] = field(default_factory=dict)  # for the number of comparisons in the report
+
+    @cached_property
+    def intervals(self) -> dict[str, Interval]:
+        return {
+            name: paired_interval(values, self.resolution or 0 if name == MAIN else 0)
+            for name, values in self.differences.items()
+        }
 
     @property
     def published(self) -> float | None:
@@ -94,16 +109,28 @@ class Comparison:
 
     def outcome(self, metric: str = MAIN) -> str:
         interval = self.intervals[metric]
-        return "undecided" if interval.includes_zero else "better" if interval.difference > 0 else "worse"
+        if interval.includes_zero:
+            is_narrow = metric == MAIN and interval.half_width <= (self.resolution or USUAL_RESOLUTION)
+            return NO_EFFECT if is_narrow else "undecided"
+        rose = interval.difference > 0
+        if metric not in TAKEN_NAMES - {"length"} and metric not in REWARDS and not metric.startswith("reward/"):
+            return "higher" if rose else "lower"  # which way is better is for the reader to say
+        return "better" if rose != (metric in LOWER_IS_BETTER) else "worse"
 
     def verdict(self, metric: str = MAIN) -> str:
-        interval = self.intervals[metric]
-        if interval.low == interval.high == 0:
+        interval, outcome = self.intervals[metric], self.outcome(metric)
+        if not self.differences[metric].any():
             return "no difference on any image"
-        if interval.includes_zero:
+        if outcome == "undecided":
             return CANNOT_TELL
         doubts = ["one seed"] * (interval.seeds == 1) + ["unequal steps"] * (not self.equal_steps)
-        return self.outcome(metric) + f" ({', '.join(doubts)})" * bool(doubts)
+        doubts += [MAY_BE_CHANCE] * self.may_be_chance(metric)
+        if outcome == NO_EFFECT:
+            outcome = f"no effect larger than {math.ceil(1000 * max(-interval.low, interval.high)) / 1000:.3f}"
+        return outcome + f" ({', '.join(doubts)})" * bool(doubts)
+
+    def may_be_chance(self, metric: str = MAIN) -> bool:
+        return not self.intervals[metric].includes_zero and self.corrected_p[metric] >= SIGNIFICANCE
 
 
 @dataclass
@@ -112,6 +139,19 @@ class Results:
     images: list[ImageRecord]
     rows: list[RowResult]  # those with at least one finished seed
     comparisons: list[Comparison]
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(self.rows[0].first.values)
+
+    @property
+    def more_metrics(self) -> list[str]:
+        return [metric for metric in self.metrics if metric not in USUAL]
+
+    def unresolved(self) -> list[Comparison]:
+        """Those for which a study with a resolution wants more seeds."""
+        resolution = self.subject.resolution
+        return [each for each in self.comparisons if resolution and not is_resolved(each.differences[MAIN], resolution)]
 
     def notes(self) -> Iterator[str]:
         """What a reader must know before trusting the table."""
@@ -128,6 +168,14 @@ class Results:
             yield ONE_SEED
         for row in self.rows:
             yield from row.untrained_stages()
+        if any(comparison.may_be_chance() for comparison in self.comparisons):
+            yield (
+                f"“{MAY_BE_CHANCE.capitalize()}” marks a difference that is not significant after Holm's correction "
+                f"for {len(self.comparisons)} comparisons."
+            )
+        if wide := [each for each in self.unresolved() if each.intervals[MAIN].half_width > (each.resolution or 0)]:
+            yield f"{len(wide)} of the intervals are still wider than ±{self.subject.resolution}. Raise max_seeds."
+        yield from self.subject.measures.notes
 
 
 def measure(subject: ReportInput, data_sets: DataSets, outputs: Sequence[Path] = ()) -> Results:
@@ -148,16 +196,27 @@ def measure(subject: ReportInput, data_sets: DataSets, outputs: Sequence[Path] =
     images = _common_images(data, subject.split)
     references = [image.captions for image in images]
 
-    def run(stage: Trained) -> Run:
+    def scored(stage: Trained) -> Run:
         captions = stage.captions(subject.split, data[stage])
         scores = score_captions(captions, references)
-        return Run(stage, data[stage], captions, scores.corpus, {name: image_values(scores, name) for name in COMPARED})
+        return Run(stage, data[stage], captions, scores.corpus, {name: image_values(scores, name) for name in USUAL})
 
     finished = [entry for entry in subject.entries if entry.runs]
     rows = {
-        entry.name: RowResult(entry, {seed: run(stage) for seed, stage in entry.runs.items()}) for entry in finished
+        entry.name: RowResult(entry, {seed: scored(stage) for seed, stage in entry.runs.items()}) for entry in finished
     }
-    comparisons = [_compare(row, rows[name]) for row in rows.values() for name in row.entry.controls if name in rows]
+    runs = [run for row in rows.values() for run in row.runs.values()]
+    captions = [Captions(run.captions, run.data, run.stage.config) for run in runs]
+    for name, values in subject.measures.measure(captions, subject.split).items():
+        for each, of_images in zip(runs, values, strict=True):
+            each.scores[name], each.values[name] = float(of_images.mean()), of_images
+
+    pairs = [(row, rows[name]) for row in rows.values() for name in row.entry.controls if name in rows]
+    comparisons = [Comparison(row, control, _differences(row, control), subject.resolution) for row, control in pairs]
+    for name in runs[0].values:
+        corrected = holm([comparison.intervals[name].p_value for comparison in comparisons])
+        for comparison, p_value in zip(comparisons, corrected, strict=True):
+            comparison.corrected_p[name] = p_value
     return Results(subject, images, list(rows.values()), comparisons)
 
 
@@ -174,12 +233,11 @@ def _common_images(data: dict[Trained, PreparedData], split: str) -> list[ImageR
     return scored[data[first]]
 
 
-def _compare(row: RowResult, control: RowResult) -> Comparison:
+def _differences(row: RowResult, control: RowResult) -> dict[str, np.ndarray]:
     """Pairs runs by seed, since those share earlier stages and batches. With no seed in common, any pairing is fair."""
     shared = [(run, control.runs[seed]) for seed, run in row.runs.items() if seed in control.runs]
     pairs = shared or list(zip(row.runs.values(), control.runs.values(), strict=False))
-    differences = {
+    return {
         name: np.stack([row_run.values[name] - control_run.values[name] for row_run, control_run in pairs])
-        for name in COMPARED
+        for name in row.first.values
     }
-    return Comparison(row, control, {name: paired_interval(values) for name, values in differences.items()})

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from captionrl.metrics.intervals import Interval
 from datamodules.annotations.entries import count
-from experiments.report.results import CANNOT_TELL, COMPARED, MAIN, Results, RowResult
+from experiments.report.results import CANNOT_TELL, MAIN, NO_EFFECT, Results, RowResult
 
 
 @dataclass
@@ -34,6 +35,10 @@ def signed(value: float | None) -> str:
     return "" if value is None else f"{value:+.{4 if 0 < abs(value) < 0.0005 else 3}f}"
 
 
+def with_interval(interval: Interval) -> str:
+    return f"{signed(interval.difference)} ({signed(interval.low)} to {signed(interval.high)})"
+
+
 def score_sheet(results: Results) -> Sheet:
     rows, subject = results.rows, results.subject
     columns = {
@@ -41,7 +46,7 @@ def score_sheet(results: Results) -> Sheet:
         MAIN: [f"{row.mean(MAIN):.3f}" for row in rows],
         "its range over seeds": [_seed_range(row) for row in rows],
         "in the paper": ["" if row.entry.published is None else f"{row.entry.published:.3f}" for row in rows],
-        **{name: [f"{row.mean(name):.3f}" for row in rows] for name in COMPARED if name != MAIN},
+        **{name: [f"{row.mean(name):.3f}" for row in rows] for name in results.metrics if name not in (MAIN, "length")},
         "words": [f"{row.mean('length'):.1f}" for row in rows],
         "steps": [f"{row.steps:,}{'+' if row.first.stage.unknown_start() else ''}" for row in rows],
         "seeds": [str(len(row.runs)) for row in rows],
@@ -62,8 +67,10 @@ def difference_sheet(results: Results) -> Sheet:
         "95% interval": [f"{signed(interval.low)} to {signed(interval.high)}" for interval in intervals],
         "in the paper": [signed(comparison.published) for comparison in comparisons],
         "verdict": [comparison.verdict() for comparison in comparisons],
+        **{name: [with_interval(each.intervals[name]) for each in comparisons] for name in results.more_metrics},
     }
-    caption = f"Each row's {MAIN} minus its control's. {coverage(results)}"
+    more = ", and the same for the last columns" * bool(results.more_metrics)
+    caption = f"Each row's {MAIN} minus its control's{more}. {coverage(results)}"
     return Sheet(caption, columns, ("row", "control", "verdict"))
 
 
@@ -91,8 +98,11 @@ def headline(results: Results) -> str:
     if not outcomes:
         return "No row has a control to be compared with."
     parts = [f"{outcomes[name]} {name}" for name in ("better", "worse") if outcomes[name]]
+    parts += [f"{outcomes[NO_EFFECT]} with at most a small effect"] * bool(outcomes[NO_EFFECT])
     parts += [f"{outcomes['undecided']} that the data cannot decide"] * bool(outcomes["undecided"])
-    return f"{count(outcomes.total(), 'comparison')} of {MAIN} with a control: {', '.join(parts)}."
+    by_chance = sum(comparison.may_be_chance() for comparison in results.comparisons)
+    doubt = f" Of the differences, {by_chance} may be chance." * bool(by_chance)
+    return f"{count(outcomes.total(), 'comparison')} of {MAIN} with a control: {', '.join(parts)}.{doubt}"
 
 
 def _seed_range(row: RowResult) -> str:

@@ -8,6 +8,8 @@ from pathlib import Path
 from captionrl.errors import UserError
 from captionrl.runtime.progress import notice
 from experiments.ablation.record import RECORD_FILE, StudyRecord
+from experiments.ablation.sweeps import SweepPoint
+from experiments.report.measures import Measures
 from experiments.report.trained import DataPaths, Trained
 from experiments.training.folders import StageFolder
 
@@ -19,6 +21,7 @@ class Entry:
     controls: list[str] = field(default_factory=list)
     published: float | None = None
     missing: dict[int, str] = field(default_factory=dict)  # why each other seed has no result
+    sweep: SweepPoint | None = None
 
 
 @dataclass
@@ -27,13 +30,16 @@ class ReportInput:
     source: str | None
     split: str
     entries: list[Entry]
+    resolution: float | None = None  # up to which seeds were added
+    command: str | None = None
+    measures: Measures = field(default_factory=Measures)
 
 
 def subject_of_study(record: StudyRecord, runs_dir: Path, places: DataPaths | Mapping[str, DataPaths]) -> ReportInput:
     """`places` is one value for all stages, or a mapping from each stage's key."""
     entries = []
     for row in record.rows:
-        entry = Entry(row.name, {}, row.controls, row.published)
+        entry = Entry(row.name, {}, row.controls, row.published, sweep=row.sweep)
         for run in row.runs:
             folder = StageFolder.find(runs_dir, "", run.key)
             if folder.result() and (not run.failure or folder.has_captions(record.split)):
@@ -41,7 +47,7 @@ def subject_of_study(record: StudyRecord, runs_dir: Path, places: DataPaths | Ma
             else:
                 entry.missing[run.seed] = f"failed: {run.failure}" if run.failure else "has not finished."
         entries.append(entry)
-    return ReportInput(record.title, record.source, record.split, entries)
+    return ReportInput(record.title, record.source, record.split, entries, record.resolution, record.command)
 
 
 def subject_of_folders(paths: Sequence[Path], split: str, places: DataPaths) -> ReportInput:

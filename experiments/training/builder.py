@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,9 @@ from lightning_modules.base import StageModule
 from lightning_modules.embedding import EmbeddingModule
 from lightning_modules.rl.module import RlModule
 from lightning_modules.xe import XeModule
+from rewards.as_metrics import RewardMetrics, RewardTerm
 from rewards.mix import RewardMix
-from rewards.registry import make_rewards
+from rewards.registry import RewardSettings, make_rewards
 
 CALIBRATION_IMAGES = 128
 LENGTH_IMAGES = 2000  # whose captions set the length limit of a policy with its own tokenizer
@@ -64,22 +65,24 @@ class Builder:
         config = self.stage.config
         if not self.data.corpus.vocabulary.words:
             raise UserError(f"No word occurs {config.min_count or 1} times in the training captions. Lower min_count.")
-        if isinstance(config, RlConfig):
-            return self._rl(config)
-        if isinstance(config, XeConfig):
-            return self._xe(config)
+        if isinstance(config, RlConfig | XeConfig):
+            metrics = self._reward_metrics(terms) if (terms := config.measured_rewards()) else None
+            levels = metrics.rewards.levels if metrics else []
+            module, datamodule = self._rl(config, levels) if isinstance(config, RlConfig) else self._xe(config, levels)
+            module.reward_metrics = metrics
+            return module, datamodule
         assert isinstance(config, EmbeddingConfig)
         datamodule = self.datamodule(levels_needed(self.stage))
         network = AUXILIARY_NETWORKS[config.network](config.reader, datamodule.shapes)
         model = self._model({config.network: _with_feature_statistics(network, datamodule)})
         return EmbeddingModule(model, config), datamodule
 
-    def _xe(self, config: XeConfig) -> tuple[XeModule, CaptionDataModule]:
+    def _xe(self, config: XeConfig, measured_levels: Sequence[str]) -> tuple[XeModule, CaptionDataModule]:
         if config.start_from:
             decoder = self.input(START_FROM).require("decoder", config.start_from)
-            datamodule = self.datamodule(decoder.levels)
+            datamodule = self.datamodule([*decoder.levels, *measured_levels])
         else:
-            datamodule = self.datamodule(levels_needed(self.stage))
+            datamodule = self.datamodule([*levels_needed(self.stage), *measured_levels])
             decoder = _with_feature_statistics(
                 make_decoder(config.decoder.use, self._decoder_settings(config), datamodule.shapes), datamodule
             )
@@ -105,11 +108,11 @@ class Builder:
         base = {"model": spec.name, "revision": spec.weights_digest, "prompt": spec.prompt, "fast": spec.fast}
         return replace(config.decoder, options=base | {"lora_rank": rank, "lora_alpha": alpha})
 
-    def _rl(self, config: RlConfig) -> tuple[RlModule, CaptionDataModule]:
+    def _rl(self, config: RlConfig, measured_levels: Sequence[str]) -> tuple[RlModule, CaptionDataModule]:
         start = self.input(START_FROM)
         decoder = start.require("decoder", config.start_from)
         rewards = self.rewards()
-        datamodule = self.datamodule([*decoder.levels, *rewards.levels, *levels_needed(self.stage)])
+        datamodule = self.datamodule([*decoder.levels, *rewards.levels, *measured_levels, *levels_needed(self.stage)])
 
         networks = {"decoder": decoder}
         shapes = replace(datamodule.shapes, vocabulary=decoder.tokenizer.reader_size)  # they read the policy's tokens
@@ -131,11 +134,17 @@ class Builder:
         return module, datamodule
 
     def rewards(self) -> RewardMix:
-        def load_network(reward: str, network: str) -> Any:
-            return self.input(f"rewards.{reward}").require(network, self.inputs[f"rewards.{reward}"])
-
         assert isinstance(self.stage.config, RlConfig)
-        return make_rewards(self.stage.config.reward_terms(), self.data.corpus, load_network)
+        return self._make_rewards("rewards", self.stage.config.reward_terms())
+
+    def _reward_metrics(self, terms: Sequence[RewardTerm]) -> RewardMetrics:
+        return RewardMetrics(self._make_rewards("metrics", terms), self.data.corpus)
+
+    def _make_rewards(self, section: str, terms: Iterable[tuple[str, str, RewardSettings]]) -> RewardMix:
+        def load_network(reward: str, network: str) -> Any:
+            return self.input(f"{section}.{reward}").require(network, self.inputs[f"{section}.{reward}"])
+
+        return make_rewards(terms, self.data.corpus, load_network)
 
     def datamodule(self, levels: Sequence[str]) -> CaptionDataModule:
         config = self.stage.config

@@ -15,7 +15,7 @@ from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import SPLITS
 from experiments.config.plan import Stage, plan
-from experiments.config.schema import RlConfig
+from experiments.config.schema import CaptionerConfig, RlConfig
 from experiments.training.builder import Builder, levels_needed
 from experiments.training.fitting import fit
 from experiments.training.folders import StageFolder, kept_start, stage_lock
@@ -98,9 +98,10 @@ class Runner:
         named = {role: source for role, source in stage.inputs.items() if isinstance(source, Path)}
         for role in named:
             Builder(stage, self.data_for(stage), named, self.fabric).input(role)
-        if isinstance(stage.config, RlConfig):
-            for _, use, _ in stage.config.reward_terms():
-                check_reward(use, self.data_for(stage).files)
+        terms = stage.config.reward_terms() if isinstance(stage.config, RlConfig) else []
+        terms += stage.config.measured_rewards() if isinstance(stage.config, CaptionerConfig) else []
+        for _, use, _ in terms:
+            check_reward(use, self.data_for(stage).files)
 
     def run_stage(self, stage: Stage) -> Outcome:
         """Its inputs have run before it."""

@@ -36,8 +36,11 @@ from lightning_modules.rl.ren_eq18 import Eq18RenCredit
 from lightning_modules.rl.sample_curves import SampleCurves
 from lightning_modules.rl.sentence_policy import SentencePolicyCredit
 from lightning_modules.xe import XeModule
+from rewards.as_metrics import RewardMetrics
 from rewards.credit.regularisers import Regularisers
 from rewards.mix import Rewards
+
+MEASURES_REWARDS = "a reward among the metrics"
 
 # All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
 ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, BestModel)
@@ -45,9 +48,10 @@ _CAPTIONING = (CaptioningModule, find_decoder, make_decoder, ScoredCorpus, Build
 # These count for the stages with this class of settings, or with this setting switched on, and for no others.
 ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
-    RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, Rewards, *_CAPTIONING),
+    RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, Builder._make_rewards, Rewards, *_CAPTIONING),
     EmbeddingConfig: (EmbeddingConfig, EmbeddingModule),
     PRETRAINED: (PretrainedPolicy,),
+    MEASURES_REWARDS: (Builder._reward_metrics, Builder._make_rewards, RewardMetrics, Rewards),
     "weight_averaging": (WeightAveraging,),
     "sentence_policy": (SentencePolicyCredit,),
     "ren": (RenCredit, Eq18RenCredit),

@@ -22,7 +22,7 @@ from experiments.config.plug_ins import named_parts
 from experiments.config.schema import CaptionerConfig, EmbeddingConfig, RlConfig, StageConfig, XeConfig
 from experiments.training.builder import own_decoder
 from experiments.training.launch import TRAINER_DEFAULTS
-from experiments.training.stage_code import code_used_by, stage_code
+from experiments.training.stage_code import MEASURES_REWARDS, code_used_by, stage_code
 from rewards.registry import REWARDS, RewardSettings
 
 # These say where and how fast a stage runs. The data and the inputs count by their contents instead of their names.
@@ -129,8 +129,9 @@ def _names(stage: Stage) -> frozenset[str]:
     names = {name for name, value in settings.items() if value}
     if isinstance(config, XeConfig) and config.start_from:
         del settings["decoder"]  # it goes on with the earlier stage's
-    if isinstance(config, RlConfig):
-        uses = [use for _, use, _ in config.reward_terms()]
+    if isinstance(config, CaptionerConfig):
+        terms = [*config.measured_rewards(), *(config.reward_terms() if isinstance(config, RlConfig) else ())]
+        uses = [use for _, use, _ in terms] + [MEASURES_REWARDS] * bool(config.measured_rewards())
         names |= {*uses, *(REWARDS[use].network or use for use in uses if use in REWARDS)}
     for _, value in flatten(settings):
         texts = value if isinstance(value, list) else [value]

@@ -7,6 +7,7 @@ import numpy as np
 import pytorch_lightning as pl
 import torch
 
+from captionrl.metrics.scores import LOWER_IS_BETTER
 from captionrl.runtime.files import atomic_write
 from lightning_modules.base import StageModule
 from lightning_modules.captioning import CaptioningModule
@@ -39,7 +40,8 @@ class BestModel(pl.Callback):
         if trainer.sanity_checking:
             return
         self.validated_step = trainer.global_step
-        if not self.best or module.monitored_score >= self._best_score(module):
+        sign = -1 if module.monitor in LOWER_IS_BETTER else 1
+        if not self.best or sign * module.monitored_score >= sign * self._best_score(module):
             self.keep(trainer, module)
 
     def _best_score(self, module: StageModule) -> float:

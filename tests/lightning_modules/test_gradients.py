@@ -73,7 +73,7 @@ class Toy:
     def step(self, *captions):
         """The training step, had these captions been sampled."""
         steps = iter([caption[t] for caption in captions if t < len(caption)] for t in range(2))
-        self.monkeypatch.setattr(word_decoder, "draw", lambda _: torch.tensor(next(steps)))
+        self.monkeypatch.setattr(word_decoder, "draw", lambda *_: torch.tensor(next(steps)))
         return self.module.training_step(self.batch, 0)
 
     def gradient(self, loss):

@@ -1,6 +1,3 @@
-import pytest
-
-from captionrl.errors import UserError
 from captionrl.text.special import EOS
 from captionrl.text.vocabulary import Vocabulary
 from experiments import evaluate, train
@@ -25,5 +22,3 @@ def test_a_word_list_serves_the_reward_and_chair_and_counts_by_its_contents(tiny
     assert train("rl-scst", keys).reused
     words.write_text("red\nblue\n")
     assert not train("rl-scst", keys).reused
-    with pytest.raises(UserError, match="lower is better"):
-        train("rl-scst", keys | {"rl-scst.monitor": "chairs"})

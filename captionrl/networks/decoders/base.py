@@ -16,7 +16,7 @@ from captionrl.networks.rows import ActiveCaptions, Packed, Padded, State, by_st
 from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
 from captionrl.networks.word_head import WordHead
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples
-from captionrl.policies.sampling import draw, padded_samples, unroll, unroll_fixed
+from captionrl.policies.sampling import common_uniforms, draw, padded_samples, unroll, unroll_fixed
 from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.cuda_graphs import replayed
 from captionrl.runtime.settings import require_range
@@ -94,6 +94,7 @@ class Decoder(Policy, ABC):
     ) -> Samples:
         rows = ActiveCaptions.every(image_count(features), per_image, device_of(features))
         softmaxes = self.head.buffer(len(rows) * max_length)  # kept for the backward pass
+        uniforms = common_uniforms(rows, max_length)
         outputs: list[Tensor] = []
 
         def next_words(rows: ActiveCaptions, words: Tensor, state: State) -> Drawn:
@@ -101,7 +102,7 @@ class Decoder(Policy, ABC):
             outputs.append(step.output)
             buffer = softmaxes[filled : filled + len(rows)]
             softmax = self.head.probabilities(step.output, buffer, temperature=distribution.temperature)
-            return draw(distribution.truncate_(softmax)), step.state
+            return draw(distribution.truncate_(softmax), next(uniforms)[rows.slot]), step.state
 
         with shared_weight_gradients(self):
             memory = self.encode(features)

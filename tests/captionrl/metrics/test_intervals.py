@@ -1,4 +1,4 @@
-"""`make test ARGS="tests/metrics/test_intervals.py -s"` prints the coverages that docs/ablations.md gives."""
+"""`make test ARGS="tests/captionrl/metrics/test_intervals.py -s"` prints the coverages that docs/ablations.md gives."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from scipy import stats
 
 from captionrl.metrics import score_captions
 from captionrl.metrics.bleu import bleu_from_counts
-from captionrl.metrics.intervals import image_values, paired_interval
+from captionrl.metrics.intervals import holm, image_values, is_resolved, paired_interval
 from captionrl.metrics.scores import Scores
 
 IMAGES, TRIALS, TRUTH = 100, 2000, 0.3
@@ -91,3 +91,38 @@ def test_coverage_of_corpus_bleu():
     found = coverage([(values(first[draw]) - values(second[draw]))[None] for draw in draws], bleu(first) - bleu(second))
     print(f"\nBLEU-4: {found:.1%}")
     assert found == pytest.approx(0.95, abs=0.02)
+
+
+def test_the_p_value_agrees_with_the_interval():
+    intervals = [
+        paired_interval(trial - TRUTH + 2.5) for trial in simulate(np.random.default_rng(0), 3, 0.3, 0.5)[:300]
+    ]
+    undecided = [interval.includes_zero for interval in intervals]
+    assert [interval.p_value >= 0.05 for interval in intervals] == undecided and 0.1 < np.mean(undecided) < 0.9
+
+
+def test_holms_correction():
+    assert holm([0.04, 0.001, 0.03, 0.5]) == pytest.approx([0.09, 0.004, 0.09, 0.5])
+    assert holm([]) == []
+
+
+def test_the_width_with_more_seeds_is_foreseen():
+    trials = simulate(np.random.default_rng(0), 12, 0.5, 0.5)[:300]
+    foreseen = np.mean([paired_interval(trial[:4]).spread.half_width(12) for trial in trials])
+    assert foreseen == pytest.approx(np.mean([paired_interval(trial).half_width for trial in trials]), rel=0.1)
+    spread = paired_interval(trials[0]).spread
+    assert spread.seeds_for(spread.half_width(30), 3) == 30 and spread.seeds_for(1e-3, 3) is None
+
+
+@pytest.mark.parametrize(("seed_share", "noise_share"), [(1, 0), (0.8, 0.5), (0, 1)])
+@pytest.mark.parametrize("resolution", [2.5, 4])  # which take about 11 and 6 seeds
+def test_adding_seeds_until_it_is_narrow_keeps_the_coverage(seed_share, noise_share, resolution):
+    def stopped(trial):
+        return trial[: next((seeds for seeds in range(4, 12) if is_resolved(trial[:seeds], resolution)), 12)]
+
+    trials = simulate(np.random.default_rng(0), 12, seed_share, noise_share)[:1000]
+    found = np.mean(
+        [abs(i.difference - TRUTH) <= i.half_width for i in (paired_interval(stopped(t), resolution) for t in trials)]
+    )
+    print(f"\nAdding seeds, with {seed_share} of the variance from them, to ±{resolution}: {found:.1%}")
+    assert found > 0.935

@@ -25,7 +25,7 @@ def test_the_expected_gradient_is_exact(monkeypatch, method):
         noise = itertools.cycle(torch.ones(3).index_fill(0, torch.tensor(region), 1e-9) for region in regions)
         words = iter(CAPTION)
         monkeypatch.setattr(torch.Tensor, "exponential_", lambda tensor: tensor.copy_(next(noise)))
-        monkeypatch.setattr(word_decoder, "draw", lambda _: torch.tensor([next(words)]))
+        monkeypatch.setattr(word_decoder, "draw", lambda *_: torch.tensor([next(words)]))
 
     def plain(regions):
         """The chance of these regions, and the caption's log-probability given them."""

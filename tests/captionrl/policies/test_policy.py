@@ -130,7 +130,7 @@ def test_the_gradient_of_a_per_word_reward_is_unbiased(monkeypatch, settings):
 
     def step(caption):
         tokens = iter(caption)
-        monkeypatch.setattr(base, "draw", lambda _: torch.tensor([next(tokens)]))
+        monkeypatch.setattr(base, "draw", lambda *_: torch.tensor([next(tokens)]))
         return gradient(module.training_step(batch, 0)["loss"])
 
     chances = policy.score(batch.features, padded(captions, 4))[0].sum(-1).exp()

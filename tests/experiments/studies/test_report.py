@@ -46,7 +46,7 @@ def test_the_figures_are_those_of_captionrl_score(ablated):
     values = [[[image["CIDEr"] for image in each.per_image.values()] for each in runs] for runs in (own, control)]
     interval = paired_interval(np.subtract(*values))
     assert (comparison["CIDEr"]["low"], comparison["CIDEr"]["high"]) == pytest.approx((interval.low, interval.high))
-    assert ("includes zero" in comparison["verdict"]) == interval.includes_zero
+    assert comparison["verdict"].startswith(("cannot tell", "no effect")) == interval.includes_zero
 
 
 def test_a_studys_file_folder_and_stages_give_the_same_answer(ablated, report):

@@ -1,0 +1,92 @@
+"""What was run, as the stages' own folders tell it: enough for a reader to judge the study and to repeat it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from datamodules.records import SPLITS
+from experiments.config.keys import OPTIONS, flatten, spelt
+from experiments.report.results import Comparison, Results, RowResult
+from experiments.report.trained import Trained
+from experiments.training.stage_keys import NO_EFFECT_IN_TRAINER
+
+# Where things lie and how fast they ran.
+NOT_METHOD = {
+    "seed",
+    "inputs",
+    "start_from",
+    "runs_dir",
+    "cache_dir",
+    "working_dir",
+    "workers",
+    "save_minutes",
+    "loggers",
+}
+
+
+def what_was_run(results: Results) -> list[str]:
+    lines = [*dict.fromkeys(map(_data, results.rows)), *map(_training, results.rows)]
+    lines += map(_difference, results.comparisons)
+    stages = [stage for row in results.rows for run in row.runs.values() for stage in run.stage.lineage()]
+    lines += dict.fromkeys(_software(start) for stage in stages for start in stage.origin.get("starts", ()))
+    return lines + [f"To repeat it: {results.subject.command}"] * bool(results.subject.command)
+
+
+def _data(row: RowResult) -> str:
+    data = row.first.data
+    images = Counter(image.split for image in data.images)
+    sizes = ", ".join(f"{images[split]:,} {split}" for split in SPLITS if images[split])
+    return f"Data: {Path(data.source).name}, with {sizes} images, and features of {data.spec.name}."
+
+
+def _training(row: RowResult) -> str:
+    stages = ", then ".join(
+        f"{stage.name} ({stage.folder.steps_done():,} steps)" for stage in row.first.stage.lineage()
+    )
+    return f"{row.name}: {stages}. Seeds: {', '.join(map(str, row.runs))}."
+
+
+def _difference(comparison: Comparison) -> str:
+    row, control = comparison.row, comparison.control
+    parts = []
+    for own, other in zip_longest(row.first.stage.lineage(), control.first.stage.lineage()):
+        if not (own and other):
+            parts.append(f"the further stage {own.name}" if own else f"no stage like {other.name}")
+        elif ("rewards" in own.config) != ("rewards" in other.config):
+            parts.append("RL in place of XE" if "rewards" in own.config else "XE in place of RL")
+        elif changes := ", ".join(_changed_keys(own, other)):
+            parts.append(f"in {own.name}, {changes}")
+    return f"{row.name} differs from {control.name} by: {'; '.join(parts) or 'no setting'}."
+
+
+def _changed_keys(stage: Trained, control: Trained) -> Iterator[str]:
+    own, other = _settings(stage), _settings(control)
+    for key in own | other:
+        if own.get(key) != other.get(key):
+            was = f" (not {spelt(other[key])})" if key in other else ""
+            yield f"{key}={spelt(own.get(key))}{was}"
+
+
+def _settings(stage: Trained) -> dict[str, Any]:
+    """Those that are set, by the keys that a user types."""
+    config = {name: value for name, value in stage.config.items() if name not in NOT_METHOD}
+    config["trainer"] = {key: value for key, value in config["trainer"].items() if key not in NO_EFFECT_IN_TRAINER}
+    return {
+        key.replace(f"_{OPTIONS}.", ".").replace(f".{OPTIONS}.", "."): _without_folders(value)
+        for key, value in flatten(config)
+        if value not in (None, {})
+    }
+
+
+def _without_folders(value: Any) -> Any:
+    """A report is shared, and the folders of its author's machine are nothing to its reader."""
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def _software(start: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in start.get("versions", {}).items())
+    precision = f" in {start['precision']}" if "precision" in start else ""
+    commit = f", at commit {start['commit']}" if start.get("commit") else ""
+    return f"Trained on {start.get('device')}{precision}, with {versions}{commit}."
