@@ -30,6 +30,7 @@ BATCHES = (10, 32)
 STAGES = [
     *(("XE", decoder) for decoder in DECODERS),
     *(("SCST", decoder) for decoder in DECODERS),
+    ("SCST without dropout", "transformer"),
     *((method, "cnn-rnn") for method in ("leave-one-out", "KL and entropy", "MLPR")),
     ("MLPR", "attention"),
     ("SN + REN", "haf"),
@@ -102,6 +103,7 @@ class Bench:
             return "rl-haf", start | {"rewards.sn.network": self.judge("pretrain-sn")}
         regularised = {"kl": 0.01, "entropy": 0.01, "sample_dropout": False}
         changes = {"SCST": {}, "leave-one-out": {"baseline": method}, "KL and entropy": regularised}
+        changes["SCST without dropout"] = {"sample_dropout": False}
         return "rl-scst", start | changes[method]
 
     def now(self) -> float:

@@ -1,4 +1,5 @@
 # What every stage shares. A section named after a size holds what differs at that size.
+trainer: {precision: auto}
 paper:
   encoder: resnet101.tv_in1k
   image_size: 448
@@ -15,3 +16,4 @@ tiny:
   min_epoch_batches: 1
   min_count: 1
   scene_count: 64
+  trainer: {precision: 32-true}  # its products are too small to gain, and its results are then the same everywhere

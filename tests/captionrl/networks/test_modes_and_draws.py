@@ -4,6 +4,7 @@ from torch import nn
 
 from captionrl.networks.base import evaluating
 from captionrl.policies.sampling import draw
+from tests import parts
 
 
 @pytest.mark.parametrize("parent_trains", [True, False])
