@@ -61,8 +61,6 @@ class EvaluateKeys(ModelKeys):
 
     def __post_init__(self) -> None:
         require_range(self, "seed", "workers", low=0)
-        if self.trainer.get("precision") == AUTO:  # as in validation, so that the score is the same on any machine
-            self.trainer["precision"] = FULL
         if self.clip_model or self.clip_weights:
             ClipSpec.named(self.clip_model, self.clip_weights)
         if self.split not in (*SPLITS, ALL):
@@ -186,7 +184,7 @@ def _changes(keys: EvaluateKeys) -> dict[str, Any]:
         changes["encoder_precision"] = keys.encoder_precision
     if keys.other_runs():
         changes["ensemble"] = [file_digest(checkpoint_path(other)) for other in keys.other_runs()]
-    if (precision := keys.trainer.get("precision", FULL)) != FULL:
+    if (precision := keys.trainer.get("precision", FULL)) not in (AUTO, FULL):
         changes["precision"] = precision
     return changes
 

@@ -107,6 +107,8 @@ def make_trainer(
     _quieten_lightning()
     options: dict[str, Any] = TRAINER_DEFAULTS | dict(settings) | hardware(settings)
     options["enable_progress_bar"] = False  # Lightning's goes to standard output, and floods a log file
+    if options.get("precision") == AUTO:  # a stage has chosen by now, and anything else runs in full precision
+        del options["precision"]
     if options.get("strategy", "auto") not in STRATEGIES:
         raise unknown("trainer.strategy", str(options["strategy"]), STRATEGIES)
     if options["devices"] == options["num_nodes"] == 1:
