@@ -115,7 +115,7 @@ def test_the_width_with_more_seeds_is_foreseen():
 
 
 @pytest.mark.parametrize(("seed_share", "noise_share"), [(1, 0), (0.8, 0.5), (0, 1)])
-@pytest.mark.parametrize("resolution", [2.5, 4])  # which take about 11 and 6 seeds
+@pytest.mark.parametrize("resolution", [2, 2.5, 4])  # with all twelve seeds, the usual half width is 2.2
 def test_adding_seeds_until_it_is_narrow_keeps_the_coverage(seed_share, noise_share, resolution):
     def stopped(trial):
         return trial[: next((seeds for seeds in range(4, 12) if is_resolved(trial[:seeds], resolution)), 12)]
