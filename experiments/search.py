@@ -17,6 +17,7 @@ from experiments.config.plan import SHARED_KEYS, Stage, plan
 from experiments.config.recipe import Recipe
 from experiments.config.schema import CaptionerConfig
 from experiments.training.runner import Runner
+from lightning_modules.rl.settings import REWARD
 
 NUMBER = r"[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 RANGE, CHOICE = re.compile(rf"(log:)?({NUMBER})\.\.({NUMBER})"), "one-of:"
@@ -54,13 +55,15 @@ def search_settings(recipe: str, overrides: Mapping[str, Any]) -> dict[str, Any]
     if not isinstance(config, CaptionerConfig):
         raise UserError(f"{recipe} trains no captioner.")
     monitor, optimum = config.monitored(), min if config.monitored() in LOWER_IS_BETTER else max
+    if monitor.startswith(REWARD) and any("rewards." in key for key in space):
+        raise UserError(f"The trials would change the {monitor} that judges them. Name another score: monitor=CIDEr")
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     sampler = optuna.samplers.TPESampler(seed=config.seed, n_startup_trials=RANDOM_TRIALS)
     study, done = optuna.create_study(sampler=sampler, direction="minimize" if optimum is min else "maximize"), []
     for number in range(1, trials + 1):
         trial = study.ask(space)
-        values = {key: float(f"{v:.3g}") if isinstance(v, float) else v for key, v in trial.params.items()}
+        values = {key: _rounded(v, space[key]) if isinstance(v, float) else v for key, v in trial.params.items()}
         try:
             last = Runner(stages_of(values)).run()[-1]
         except UserError as error:
@@ -91,6 +94,13 @@ def _distribution(key: str, text: str) -> Any:
         return optuna.distributions.IntDistribution(int(low), int(high), log=bool(log))
     except ValueError as error:
         raise UserError(f"Bad range for {key}: {error}") from error
+
+
+def _rounded(value: float, distribution: Any) -> float:
+    """To three digits, or as many more as it takes to stay in the range and within a hundredth of its width."""
+    low, high = distribution.low, distribution.high
+    roundings = (float(f"{value:.{digits}g}") for digits in range(3, 18))
+    return next((each for each in roundings if low <= each <= high and abs(each - value) <= (high - low) / 100), value)
 
 
 def _ends(distribution: Any) -> list[Any]:

@@ -30,6 +30,7 @@ def load_stage(run: Path, parts: Mapping[str, Any]) -> tuple[Checkpoint, dict[st
     if "metrics" in config:  # validation can do without the user's own
         usable = filter(is_available, map(withheld, split_metrics(config["metrics"])))
         config["metrics"] = given.pop("metrics", ",".join(usable))
+    if "monitor" in config:  # it may name a file too
         config["monitor"] = None
     for key in given:
         rewards = (f"rewards.{name}.use" for name in config.get("rewards", {}))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from experiments.ablation.design import Design
+from experiments.ablation.record import RECORD_FILE, StudyRecord
 from experiments.ablation.slots import Slot, describe_slots, find_slots
 from experiments.ablation.study import read_study
 from experiments.tables import table
@@ -14,6 +15,9 @@ def prepare_study(reference: str, overrides: Mapping[str, Any]) -> tuple[Design,
     keys = dict(overrides)
     jobs = keys.pop("jobs", None)
     design = Design(read_study(reference, keys))
+    if design.study.precision.resolution and (design.folder / RECORD_FILE).exists():
+        for run in StudyRecord.load(design.folder).rows[0].runs:  # with the seeds that it has added so far
+            design.add_seed(run.seed)
     cpu_only = all(task.stage.config.trainer.get("accelerator") == "cpu" for task in design.tasks.values())
     return design, find_slots(None if jobs is None else str(jobs), cpu_only)
 
@@ -30,7 +34,7 @@ def describe_plan(design: Design, slots: list[Slot], features: Sequence[Extracti
         rows.append([name, stages, ", ".join(design.controls(name)), f"{design.steps[name]:,}"])
     left = [task for task in tasks if not task.is_trained()]
     work = (
-        f"Seeds: {', '.join(map(str, study.seeds))}. Scored on the {study.split} split.\n"
+        f"Seeds: {', '.join(map(str, design.seeds))}. Scored on the {study.split} split.\n"
         f"Stages left to train: {len(left)} of {len(tasks)}, with {sum(task.steps for task in left):,} steps, "
         f"{describe_slots(slots)}."
     )

@@ -34,7 +34,9 @@ def estimate_power(design: Design) -> list[Power]:
     for comparison in measure(subject_of_design(design, record, with_metrics=False), design.data_sets).comparisons:
         interval, rows = comparison.intervals[MAIN], (comparison.row, comparison.control)
         if interval.seeds > 1:
-            needed = interval.spread.seeds_for(resolution, max(interval.seeds, LEAST_SEEDS))
+            needed = interval.spread.seeds_for(resolution, LEAST_SEEDS)
+            if needed:  # `resolution` takes one more, to see that the interval stays narrow
+                needed = max(interval.seeds, needed + bool(design.study.precision.resolution))
             tasks = {task for row in rows for task in design.runs[row.name][row.first.stage.seed].with_inputs()}
             per_seed = sum((task.folder.result() or {}).get("seconds", 0) for task in tasks)
             seconds = None if needed is None else per_seed * (needed - interval.seeds)

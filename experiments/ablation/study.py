@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,8 +79,8 @@ def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
 
     given = _merged(study_file.keys, None) | command
     layers = [*(_merged([layer], size_of(given)) for layer in study_file.keys), command]
-    metrics = _take_metrics(layers)
     rows = {name: _row(name, parts, given) for name, parts in study_file.rows.items()}
+    metrics = _take_metrics(layers, rows.values(), size_of(given))
     for keys in (*layers, *(row.keys for row in rows.values())):
         for key in keys:
             if key.rpartition(".")[2] == "seed":
@@ -109,10 +109,11 @@ def read_study(reference: str, overrides: Mapping[str, Any]) -> Study:
     )
 
 
-def _take_metrics(layers: list[dict[str, Any]]) -> MetricKeys:
+def _take_metrics(layers: list[dict[str, Any]], rows: Iterable[Row], size: str) -> MetricKeys:
     """The report measures them, so adding one trains nothing again. The stages get them only to choose a model by."""
     keys = {key: value for layer in layers for key, value in layer.items() if key.partition(".")[0] == "metrics"}
-    if not any(key.rpartition(".")[2] == "monitor" for layer in layers for key in layer):
+    of_rows = [row.keys | row.recipe.user_keys(size) for row in rows]
+    if not any(key.rpartition(".")[2] == "monitor" for layer in (*layers, *of_rows) for key in layer):
         layers[:] = [{key: value for key, value in layer.items() if key not in keys} for layer in layers]
     return apply(MetricKeys, keys)
 

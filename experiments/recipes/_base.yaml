@@ -1,5 +1,6 @@
 # What every stage shares. A section named after a size holds what differs at that size.
 trainer: {precision: auto}
+encoder_precision: auto
 paper:
   encoder: resnet101.tv_in1k
   image_size: 448
@@ -16,4 +17,6 @@ tiny:
   min_epoch_batches: 1
   min_count: 1
   scene_count: 64
-  trainer: {precision: 32-true}  # its products are too small to gain, and its results are then the same everywhere
+  # Its products are too small to gain from bf16, and in fp32 every machine gives the same results.
+  trainer: {precision: 32-true}
+  encoder_precision: 32-true

@@ -55,8 +55,6 @@ def report_runs(
             raise UserError(f"-o takes a file that ends in {', '.join(FORMATS)}, and not {output}.")
     if len(runs) == 1 and names_a_study(str(runs[0])):
         design, _ = prepare_study(str(runs[0]), overrides)
-        for seed in _added_seeds(design):
-            design.add_seed(seed)
         if not any(task.is_trained() for tasks in design.runs.values() for task in tasks.values()):
             raise UserError(
                 f"No row of {runs[0]} has been trained in {design.runs_dir} with these keys. "
@@ -67,12 +65,6 @@ def report_runs(
         results = measure(_subject_of_paths(runs, apply(ReportKeys, overrides)), DataSets(), outputs)
     _write(results, outputs, GALLERY_SIZE if gallery_size is None else gallery_size)
     return results
-
-
-def _added_seeds(design: Design) -> list[int]:
-    """Those that `resolution` came to add."""
-    runs = StudyRecord.load(design.folder).rows[0].runs if (design.folder / RECORD_FILE).exists() else []
-    return [run.seed for run in runs if run.seed not in design.seeds]
 
 
 def subject_of_design(design: Design, record: StudyRecord, with_metrics: bool = True) -> ReportInput:

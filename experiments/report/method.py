@@ -1,5 +1,7 @@
 """What was run, as the stages' own folders tell it: enough for a reader to judge the study and to repeat it."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -31,7 +33,8 @@ def what_was_run(results: Results) -> list[str]:
     lines += map(_difference, results.comparisons)
     stages = [stage for row in results.rows for run in row.runs.values() for stage in run.stage.lineage()]
     lines += dict.fromkeys(_software(start) for stage in stages for start in stage.origin.get("starts", ()))
-    return lines + [f"To repeat it: {results.subject.command}"] * bool(results.subject.command)
+    words = shlex.split(results.subject.command or "")
+    return lines + [f"To repeat it: {shlex.join(map(_without_folders, words))}"] * bool(words)
 
 
 def _data(row: RowResult) -> str:
@@ -58,15 +61,17 @@ def _difference(comparison: Comparison) -> str:
             parts.append("RL in place of XE" if "rewards" in own.config else "XE in place of RL")
         elif changes := ", ".join(_changed_keys(own, other)):
             parts.append(f"in {own.name}, {changes}")
-    return f"{row.name} differs from {control.name} by: {'; '.join(parts) or 'no setting'}."
+    if row.first.stage.unknown_start() != control.first.stage.unknown_start():
+        parts.append("the model that it starts from")
+    return f"{row.name} differs from {control.name} by: {'; '.join(parts) or 'none of its own settings'}."
 
 
 def _changed_keys(stage: Trained, control: Trained) -> Iterator[str]:
     own, other = _settings(stage), _settings(control)
     for key in own | other:
         if own.get(key) != other.get(key):
-            was = f" (not {spelt(other[key])})" if key in other else ""
-            yield f"{key}={spelt(own.get(key))}{was}"
+            value, was = (_without_folders(spelt(settings.get(key))) for settings in (own, other))
+            yield f"{key}={value}" + (f" (not {'the same' if was == value else was})" if key in other else "")
 
 
 def _settings(stage: Trained) -> dict[str, Any]:
@@ -74,15 +79,15 @@ def _settings(stage: Trained) -> dict[str, Any]:
     config = {name: value for name, value in stage.config.items() if name not in NOT_METHOD}
     config["trainer"] = {key: value for key, value in config["trainer"].items() if key not in NO_EFFECT_IN_TRAINER}
     return {
-        key.replace(f"_{OPTIONS}.", ".").replace(f".{OPTIONS}.", "."): _without_folders(value)
+        key.replace(f"_{OPTIONS}.", ".").replace(f".{OPTIONS}.", "."): value
         for key, value in flatten(config)
         if value not in (None, {})
     }
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(text: str) -> str:
     """A report is shared, and the folders of its author's machine are nothing to its reader."""
-    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+    return re.sub(r"(?:^|(?<=[=,]))/[^,]*/(?=[^,])", "…/", text)
 
 
 def _software(start: dict[str, Any]) -> str:

@@ -1,11 +1,14 @@
 """Validation, `evaluate` and the choice of a model take every score, diagnostic and reward."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from captionrl.errors import UserError
-from experiments import evaluate, train
+from experiments import evaluate, search, train
+from lightning_modules.xe import XeModule
 from tests.cluster.harness import rows
 
 
@@ -70,7 +73,9 @@ def test_a_search_tunes_the_last_stage_on_validation_and_goes_on_where_it_was(co
     found = command("search", "rl-scst", "--json", samples="2..4", trials=2, **keys).json
     assert len(list(tmp_path.glob("pretrain-xe-*"))) == 1 and not list(tmp_path.glob("*/captions_test*"))
     for trial in found["trials"]:
-        assert trial["score"] == json.loads((tmp_path / trial["dir"] / "result.json").read_text())["val"]["CIDEr"]
+        assert (
+            trial["score"] == json.loads((tmp_path / trial["dir"] / "result.json").read_text())["val_rewards"]["reward"]
+        )
         assert f"samples: {trial['keys']['samples']}" in (tmp_path / trial["dir"] / "config.yaml").read_text()
         assert "reward/bleu" in rows(tmp_path / trial["dir"])[1]
     assert found["best"]["score"] == max(trial["score"] for trial in found["trials"])
@@ -82,6 +87,7 @@ def test_a_search_tunes_the_last_stage_on_validation_and_goes_on_where_it_was(co
     ("keys", "message"),
     [
         ({}, "Give a key a range"),
+        ({"rewards.bleu.weight": "0.1..1.0"}, "would change the reward"),
         ({"samples": "5..2"}, "Bad range"),
         ({"samples": "0..2"}, "samples must be"),
         ({"sample": "1..2"}, "samples"),
@@ -90,3 +96,17 @@ def test_a_search_tunes_the_last_stage_on_validation_and_goes_on_where_it_was(co
 def test_a_bad_search_is_refused_before_training(command, tiny, keys, message):
     ended = command("search", "rl-scst", **tiny | keys)
     assert ended.status == 1 and message in ended.err and "training in" not in ended.err
+
+
+def test_searched_values_are_not_rounded_out_of_their_range():
+    near_one = SimpleNamespace(low=0.999, high=0.9999)
+    assert [search._rounded(value, near_one) for value in (0.999612, 0.99989999)] == [0.99961, 0.9999]
+
+
+def test_a_stored_monitor_never_runs_its_file(tiny, tmp_path):
+    (tmp_path / "mine.py").write_text("raise SystemExit('it ran')")
+    stored = torch.load(train("pretrain-xe", tiny).dir / "model.ckpt")
+    del stored["config"]["metrics"]
+    stored["config"]["monitor"] = f"{tmp_path}/mine.py:f"
+    torch.save(stored, tmp_path / "edited.ckpt")
+    assert XeModule.load_from_checkpoint(tmp_path / "edited.ckpt").monitor == "CIDEr"

@@ -11,6 +11,7 @@ from captionrl.metrics.intervals import holm
 from experiments.ablation.command import prepare_study
 from experiments.ablation.scheduler import Scheduler
 from experiments.ablation.work import train_and_caption
+from experiments.report import method
 from experiments.report.results import Comparison
 
 MINE = """
@@ -71,7 +72,7 @@ def test_the_report_says_what_was_run_and_plots_the_sweep(ablate, folder):
     method = ablate("--json", split="test").json["method"]
     assert "with 48 train, 8 val, 8 test images" in method[0]
     (difference,) = (line for line in method if line.startswith("short-30 differs"))
-    assert difference.endswith("in short-30, rewards.short.use=mine.py:short, rewards.short.weight=30.0.")
+    assert difference.endswith("in short-30, rewards.short.use=…/mine.py:short, rewards.short.weight=30.0.")
     assert "short-30: pretrain-xe (12 steps), then short-30 (3 steps). Seeds: 0, 1." in method
     assert method[-1] == "To repeat it: captionrl ablate study.yaml split=test" and "torch 2." in method[-2]
     page = min(folder.glob("runs/studies/*/report.html"), key=lambda path: -path.stat().st_mtime).read_text()
@@ -94,7 +95,7 @@ def test_another_metric_trains_nothing_again_and_the_plan_estimates_power(ablate
     assert all(stage["trained"] for stage in plan["stages"])
     widths = [each["CIDEr"]["high"] - each["CIDEr"]["difference"] for each in before]
     assert [each["half_width"] for each in plan["power"]] == pytest.approx(widths)
-    assert all(each["seeds_needed"] == 3 and each["seconds"] > 0 for each in plan["power"])
+    assert all(each["seeds_needed"] == 4 and each["seconds"] > 0 for each in plan["power"])
     assert "too few images" in ablate("--plan", resolution=1e-5).out
 
 
@@ -104,8 +105,21 @@ def test_seeds_are_added_until_the_intervals_are_narrow_or_the_budget_is_spent(a
     narrow = ablate("--json", resolution=5).json
     for each in narrow["comparisons"]:
         assert each["seeds"] == 4 and each["CIDEr"]["high"] - each["CIDEr"]["low"] == pytest.approx(10)
+    assert all(each["seconds"] == 0 for each in ablate("--plan", "--json", resolution=5).json["power"])
     again = command("report", "study.yaml", "-o", tmp_path / "out.md", "--json", resolution=5).json
     assert json.dumps(again["comparisons"]) == json.dumps(narrow["comparisons"])
+
+
+def test_a_row_may_choose_its_model_by_the_studys_metric(folder, tmp_path):
+    rows = "rows: {a: {recipe: rl-scst, monitor: letters}}"
+    (tmp_path / "study.yaml").write_text(f"{{size: tiny, metrics: '{folder}/mine.py:letters', {rows}}}")
+    assert prepare_study(str(tmp_path / "study.yaml"), {})[0].runs["a"][0].stage.config.monitored() == "letters"
+
+
+def test_files_of_one_name_differ_and_their_folders_stay_private():
+    own, other = (SimpleNamespace(config={"trainer": {}, "features": f"/home/{name}/feats"}) for name in "ab")
+    assert list(method._changed_keys(own, other)) == ["features=…/feats (not the same)"]
+    assert method._without_folders("metrics=chair,/home/a b/my.py:f") == "metrics=chair,…/my.py:f"
 
 
 @pytest.mark.parametrize(
