@@ -17,6 +17,7 @@ from captionrl.errors import UserError
 from datamodules.datamodule import CaptionDataModule
 from experiments.config.keys import plain_value, python_keys
 from experiments.config.plan import plan
+from experiments.training.finding import find_run
 from experiments.training.folders import kept_start
 from experiments.training.launch import leaving_the_process_alone
 from experiments.training.runner import Outcome, Runner
@@ -68,7 +69,7 @@ def build(recipe: str | PathLike[str], keys: Keys = None) -> tuple[StageModule, 
 def evaluate(run: str | PathLike[str], keys: Keys = None) -> dict[str, float]:
     """The scores of a stage's folder or a checkpoint, as `captionrl evaluate --json` prints them."""
     with leaving_the_process_alone():
-        return split_scores.evaluate(Path(run).expanduser(), python_keys(keys or {}))
+        return split_scores.evaluate(find_run(Path(run)), python_keys(keys or {}))
 
 
 def ablate(study: str | PathLike[str] | Mapping[str, Any], keys: Keys = None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated
+lazy from importlib import metadata
 
 import typer
 lazy import yaml
@@ -10,6 +11,7 @@ from captionrl.errors import UserError
 from captionrl.runtime.allocator import keep_freed_memory
 from captionrl.runtime.progress import notice
 from experiments.cli.console import paths_and_keys, show, working
+from experiments.training.finding import RUNS_DIR, find_run, name_run
 from experiments.training.supervision import supervised
 lazy from captionrl.images.attention_picture import draw_explanation
 lazy from captionrl.images.loading import find_images
@@ -32,21 +34,39 @@ lazy from experiments.scoring import score_files, write_per_image
 lazy from experiments.search import search_settings
 lazy from experiments.tables import table
 lazy from experiments.training.folders import kept_start
+lazy from experiments.training.listing import list_runs, runs_table
 lazy from experiments.training.preview import describe_preview, preview
 lazy from experiments.training.runner import Runner
 
 app = typer.Typer(
-    help="Train image captioners with reinforcement learning.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 
-Run = Annotated[Path, typer.Argument(help="A stage's folder or a checkpoint.", show_default=False)]
+Run = Annotated[
+    Path,
+    typer.Argument(help="A stage's folder or name, a recipe for its latest run, or a checkpoint.", show_default=False),
+]
 Keys = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", show_default=False)]
 PlanOnly = Annotated[bool, typer.Option("--plan", help="Print the plan and the disk space, and train nothing.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show(f"captionrl {metadata.version('captionrl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train image captioners with reinforcement learning."""
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -139,6 +159,20 @@ def report(
 
 
 @app.command()
+def runs(runs_dir: Annotated[Path, typer.Argument()] = RUNS_DIR, as_json: Json = False) -> None:
+    """List the stages that were run. Each has its data, state, score, age, size and the keys that set it apart."""
+    with working():
+        found = list_runs(runs_dir.expanduser())
+    show(list(map(vars, found)) if as_json else runs_table(found))
+
+
+@app.command()
+def name(run: Run, name: Annotated[str, typer.Argument(show_default=False)]) -> None:
+    """Give a run a name. Every command then takes it in place of the folder."""
+    show(str(name_run(run, name)))
+
+
+@app.command()
 def prepare(keys: Keys = None) -> None:
     """Download, check and extract the data. The features are those that recipe=NAME needs (rl-mlpr by default)."""
     with working():
@@ -162,7 +196,7 @@ def inspect(
 def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
     """Score a trained captioner. It takes split=test (or val), and saves the captions."""
     with working():
-        scores = split_scores.evaluate(run, parse_arguments(keys or ()))
+        scores = split_scores.evaluate(find_run(run), parse_arguments(keys or ()))
     show(scores if as_json else score_table(scores))
 
 
@@ -177,7 +211,7 @@ def caption(
     with working():
         paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
-        captions = load_captioner(run, overrides).candidates_each(images, progress=len(images) >= 8)
+        captions = load_captioner(find_run(run), overrides).candidates_each(images, progress=len(images) >= 8)
         results = list(zip(images, captions, strict=True))
     readable = [(image, texts if every else texts[:1]) for image, texts in results if isinstance(texts, list)]
     rows = [{"image": str(image), "caption": text} for image, texts in readable for text in texts]
@@ -195,7 +229,7 @@ def explain(
 ) -> None:
     """Draw where a model looked. Each word gets a map at each level, and REN's weight."""
     with working():
-        explanation = load_captioner(run, parse_arguments(keys or ())).explain(image)
+        explanation = load_captioner(find_run(run), parse_arguments(keys or ())).explain(image)
         output = output or Path(f"{image.stem}-attention.png")
         kinds = explanation.weights_by_kind()
         lines = [explanation.caption]

@@ -22,6 +22,7 @@ from experiments.report.measures import Measures
 from experiments.report.results import Results, measure
 from experiments.report.subject import ReportInput, subject_of_folders, subject_of_study
 from experiments.report.trained import DataPaths, StudyDataPaths
+from experiments.training.finding import find_run
 from experiments.training.runner import DataSets
 
 FORMATS = (".html", ".md", ".tex", ".csv")
@@ -62,7 +63,9 @@ def report_runs(
             )
         results = measure(subject_of_design(design, StudyRecord.of(design, {})), design.data_sets, outputs)
     else:
-        results = measure(_subject_of_paths(runs, apply(ReportKeys, overrides)), DataSets(), outputs)
+        results = measure(
+            _subject_of_paths(list(map(find_run, runs)), apply(ReportKeys, overrides)), DataSets(), outputs
+        )
     _write(results, outputs, GALLERY_SIZE if gallery_size is None else gallery_size)
     return results
 

@@ -9,23 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.records import SPLITS
-from experiments.config.keys import OPTIONS, flatten, spelt
+from experiments.config.keys import spelt
+from experiments.config.stored import typed_settings
 from experiments.report.results import Comparison, Results, RowResult
 from experiments.report.trained import Trained
-from experiments.training.stage_keys import NO_EFFECT_IN_TRAINER
-
-# Where things lie and how fast they ran.
-NOT_METHOD = {
-    "seed",
-    "inputs",
-    "start_from",
-    "runs_dir",
-    "cache_dir",
-    "working_dir",
-    "workers",
-    "save_minutes",
-    "loggers",
-}
 
 
 def what_was_run(results: Results) -> list[str]:
@@ -67,22 +54,11 @@ def _difference(comparison: Comparison) -> str:
 
 
 def _changed_keys(stage: Trained, control: Trained) -> Iterator[str]:
-    own, other = _settings(stage), _settings(control)
+    own, other = (typed_settings(each.config) | {"seed": None} for each in (stage, control))
     for key in own | other:
         if own.get(key) != other.get(key):
             value, was = (_without_folders(spelt(settings.get(key))) for settings in (own, other))
             yield f"{key}={value}" + (f" (not {'the same' if was == value else was})" if key in other else "")
-
-
-def _settings(stage: Trained) -> dict[str, Any]:
-    """Those that are set, by the keys that a user types."""
-    config = {name: value for name, value in stage.config.items() if name not in NOT_METHOD}
-    config["trainer"] = {key: value for key, value in config["trainer"].items() if key not in NO_EFFECT_IN_TRAINER}
-    return {
-        key.replace(f"_{OPTIONS}.", ".").replace(f".{OPTIONS}.", "."): value
-        for key, value in flatten(config)
-        if value not in (None, {})
-    }
 
 
 def _without_folders(text: str) -> str:

@@ -73,7 +73,7 @@ def subject_of_folders(paths: Sequence[Path], split: str, places: DataPaths) -> 
 def _captioners(paths: Sequence[Path]) -> Iterator[StageFolder]:
     """The finished captioner stages. Other folders, which a pattern such as runs/* also matches, are skipped."""
     found = {
-        stage_path.resolve(): stage_path
+        stage_path.resolve(): stage_path.resolve() if stage_path.is_symlink() else stage_path  # a link is a run's name
         for given in paths
         for stage_path in _stage_folders(given, alone=len(paths) == 1)
     }

@@ -20,6 +20,7 @@ from experiments.config.keys import flatten
 from experiments.config.plan import START_FROM, Stage
 from experiments.config.plug_ins import named_parts
 from experiments.config.schema import CaptionerConfig, EmbeddingConfig, RlConfig, StageConfig, XeConfig
+from experiments.config.stored import NO_EFFECT_IN_TRAINER
 from experiments.training.builder import own_decoder
 from experiments.training.launch import TRAINER_DEFAULTS
 from experiments.training.stage_code import MEASURES_REWARDS, code_used_by, stage_code
@@ -35,11 +36,6 @@ NO_EFFECT = {
     "loggers",
     "gradient_checkpointing",
     *(field.name for field in fields(DataSettings)),
-}
-NO_EFFECT_IN_TRAINER = {
-    *("accelerator", "devices", "num_nodes", "strategy", "logger", "profiler", "detect_anomaly"),
-    *("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "log_every_n_steps"),
-    "num_sanity_val_steps",
 }
 
 

@@ -1,0 +1,48 @@
+"""Finding a stage's folder by a recipe's name, or by a name that the user gave it."""
+
+import re
+from pathlib import Path
+
+from captionrl.errors import UserError
+from captionrl.runtime.progress import notice
+
+RUNS_DIR = Path("runs")
+FOLDER_NAME = re.compile(r"(.+)-[0-9a-f]{12}")
+
+
+def find_run(given: Path) -> Path:
+    """A path that exists is itself. Otherwise it is looked for where it points, and then in `runs`."""
+    given = given.expanduser()
+    for place in (given, RUNS_DIR / given):
+        if place.is_symlink() and (place / "run.json").exists():
+            return place.resolve()  # its earlier stages lie beside the folder itself
+        if place.exists():
+            return place
+        finished = [path for path in place.parent.glob("*/result.json") if stage_name(path.parent) == place.name]
+        if finished:
+            latest = max(finished, key=lambda path: path.stat().st_mtime).parent
+            notice(f"Using {latest}, the latest run of {place.name}.")
+            return latest
+    return given  # whoever opens it says what is missing
+
+
+def stage_name(folder: Path) -> str | None:
+    found = FOLDER_NAME.fullmatch(folder.name)
+    return found[1] if found else None
+
+
+def name_run(run: Path, name: str) -> Path:
+    """A name is a link beside the stage's folder, so it is a path wherever one is taken."""
+    folder = find_run(run).resolve()
+    if not (folder / "run.json").exists():
+        raise UserError(f"{run} is not a stage's folder. `captionrl runs` lists them.")
+    if not re.fullmatch(r"\w[\w.-]*", name) or stage_name(Path(name)) or name == "studies":
+        raise UserError(f"'{name}' cannot name a run. Use letters, digits, dots and dashes, as in short-captions.")
+    link = folder.with_name(name)
+    if name in map(stage_name, folder.parent.iterdir()):
+        raise UserError(f"'{name}' already stands for that recipe's latest run. Choose another name.")
+    if link.exists() and link.resolve() != folder:
+        raise UserError(f"There already is {link}. Choose another name, or remove that one.")
+    link.unlink(missing_ok=True)
+    link.symlink_to(folder.name, target_is_directory=True)
+    return link
