@@ -69,6 +69,7 @@ class Design:
         for name, stage in self._last.items():
             self.runs[name][seed] = self._add(stage, seed)
             self.runs[name][seed].split = self.study.split
+            self.runs[name][seed].stage.row = f"{self.study.name}: {name}"
 
     @property
     def seeds(self) -> list[int]:
@@ -100,7 +101,7 @@ class Design:
     def _add(self, stage: Stage, seed: int) -> Task:
         needed = {role: self._add(source, seed) for role, source in stage.inputs.items() if isinstance(source, Stage)}
         inputs = stage.inputs | {role: task.stage for role, task in needed.items()}
-        seeded, data = Stage(stage.name, replace(stage.config, seed=seed), inputs), self.data_sets.of(stage)
+        seeded, data = replace(stage, config=replace(stage.config, seed=seed), inputs=inputs), self.data_sets.of(stage)
         keys = {task.stage: task.key for task in needed.values()}
         key = current_key(seeded, data, keys_of_inputs(seeded, keys.__getitem__))
         if key not in self.tasks:

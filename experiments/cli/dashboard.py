@@ -7,7 +7,7 @@ lazy from wandb_workspaces import workspaces
 lazy from wandb_workspaces.reports import v2 as panels
 
 from captionrl.errors import UserError
-from lightning_modules.callbacks.wandb_run import TABLE, no_prompts
+from lightning_modules.callbacks.wandb_run import SAMPLES_TABLE, TABLE, no_prompts
 
 # A name that ends in "*" stands for every curve that starts with it, so users' own rewards appear too.
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "Rewards": ["reward/*", "rl/reward", "rl/baseline", "rl/advantage", "rl/kl"],
     "Sampled captions": [f"samples/{name}" for name in ("entropy", "length", "cut-off", "bad-endings", "distinct")],
     "Losses": [f"loss/{name}" for name in ("xe", "hinge", "policy", "sentence-policy", "guidance", "ren")],
+    "Gradient": ["gradient-norm"],
     "REN": ["ren/weight", "ren/spread", "ren/gain"],
     "Speed": ["images-per-second", "lr"],
 }
@@ -32,7 +33,7 @@ def save_dashboard(entity: str, project: str) -> str:
             return panels.LinePlot(title=curve, x="step", y=[curve])
 
         contents = {name: [plot(curve) for curve in curves] for name, curves in SECTIONS.items()}
-        contents["Examples"] = [panels.WeavePanelSummaryTable(table_name=TABLE)]
+        contents["Examples"] = [panels.WeavePanelSummaryTable(table_name=table) for table in (TABLE, SAMPLES_TABLE)]
         sections = [workspaces.Section(name=name, panels=shown, is_open=True) for name, shown in contents.items()]
         try:
             return str(workspaces.Workspace(entity, project, name="captionrl", sections=sections).save().url)

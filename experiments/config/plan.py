@@ -29,6 +29,8 @@ class Stage:
     name: str
     config: StageConfig
     inputs: dict[str, Stage | Path] = field(default_factory=dict)  # a Path is a checkpoint that the user named
+    given: dict[str, Any] = field(default_factory=dict)  # the command's keys that reached it, which name its W&B run
+    row: str | None = None  # the study and the row that it ends
 
     def lineage(self) -> list[Stage]:
         """The stages that train this one's captioner, ending with itself."""
@@ -69,7 +71,8 @@ class _Planner:
         if recipe in waiting:
             raise UserError(f"{recipe.name} needs itself as an input.")
         if recipe not in self.stages:
-            stage = Stage(recipe.name, self.configure(recipe))
+            self.given: dict[str, Any] = {}
+            stage = Stage(recipe.name, self.configure(recipe), given=self.given)
             check_plug_ins(stage.config)
             for role, reference in _inputs(stage.config).items():
                 if reference in NAMES or reference.lower().endswith(SUFFIXES):
@@ -141,10 +144,12 @@ class _Planner:
             if self.applies(key, config, recipe):
                 assign(config, key, value)
                 self.used.add(key)
+                self.given[key] = value
         for key, value in options_last(schema, stage_keys.items()):
             if type_of(schema, key) is not None:
                 assign(config, key, value)
                 self.used.add(f"{recipe.name}.{key}")
+                self.given[key] = value
         for key, value in options_last(schema, row_keys.items()):
             assign(config, key, value)
 

@@ -24,10 +24,9 @@ PLACES_AND_SPEED = {
 
 def typed_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set and can change the result, by their dotted keys."""
-    kept = {name: value for name, value in config.items() if name not in PLACES_AND_SPEED}
-    kept["trainer"] = {key: value for key, value in kept["trainer"].items() if key not in NO_EFFECT_IN_TRAINER}
+    idle = {f"trainer.{key}" for key in NO_EFFECT_IN_TRAINER}
     return {
         key.replace(f"_{OPTIONS}.", ".").replace(f".{OPTIONS}.", "."): value
-        for key, value in flatten(kept)
-        if value not in (None, {})
+        for key, value in flatten(config)
+        if value not in (None, {}) and key not in idle and key.partition(".")[0] not in PLACES_AND_SPEED
     }

@@ -1,6 +1,8 @@
 """Trains one stage in its folder, from the start or from where it stopped."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from lightning_fabric.utilities.exceptions import MisconfigurationException
@@ -11,7 +13,9 @@ from captionrl.runtime import termination
 from captionrl.runtime.precision import AUTO, FULL, fastest_precision
 from captionrl.runtime.progress import notice
 from captionrl.runtime.ranks import gather_objects
-from experiments.config.plan import START_FROM
+from experiments.config.keys import spelt
+from experiments.config.plan import START_FROM, Stage
+from experiments.config.stored import typed_settings
 from experiments.training.builder import Builder, own_decoder
 from experiments.training.folders import StageFolder
 from experiments.training.launch import lightning_parts, make_trainer
@@ -51,7 +55,10 @@ def fit(
                 notice(f"{name}: resuming from {resume.name}")
             if config.trainer.get("logger", True) and wandb_mode() != "disabled":
                 code = {"commit": start["commit"], "versions": start["versions"], "precision": trainer.precision}
-                wandb_run.open(run_id, name, origin["recipe"], module.checkpoint.config | code)
+                if decoder := module.checkpoint.networks.get("decoder"):  # an RL stage's own settings lack it
+                    code["decoder"] = asdict(decoder.settings)
+                group = builder.stage.row or origin["recipe"]
+                wandb_run.open(run_id, _run_name(builder.stage), name, group, module.checkpoint.config | code)
         try:
             if START_FROM in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
                 trainer.validate(module, datamodule=datamodule, verbose=False)
@@ -76,6 +83,13 @@ def fit(
         if any(gather_objects(termination.requested.is_set())):
             raise termination.Terminated
     return result
+
+
+def _run_name(stage: Stage) -> str:
+    """With the keys that the user changed, but for those that say where the data is or how fast the stage runs."""
+    keys = typed_settings(stage.given | {"seed": stage.config.seed or None})
+    changes = (f"{key}={Path(spelt(value)).name}" for key, value in keys.items() if key not in ("data", "size"))
+    return " ".join([stage.name, *changes])
 
 
 def _precision(builder: Builder, folder: StageFolder) -> Any:

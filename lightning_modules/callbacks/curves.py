@@ -45,6 +45,12 @@ class Curves(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.last_tick = time.monotonic()
 
+    def on_before_optimizer_step(self, trainer: pl.Trainer, module: pl.LightningModule, optimizer: Any) -> None:
+        """Once for each row, since it reads every gradient. In fp16 they overflow now and then, by design."""
+        if trainer.global_step % trainer.log_every_n_steps == 0 and trainer.precision != "16-mixed":  # type: ignore[attr-defined]
+            gradients = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
+            self.on_device.append({"gradient-norm": torch.nn.utils.get_total_norm(gradients)})
+
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.on_device.append(outputs["curves"])
         now = time.monotonic()

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from lightning_modules.callbacks.best import examples_of
 from lightning_modules.callbacks.curves import Row
 
 PROJECT = "captionrl"
-TABLE = "examples"
+TABLE, SAMPLES_TABLE = "examples", "sampled-captions"
+SAMPLED_IMAGES = 4
 SECONDS_BETWEEN_TABLES = 60
 THUMBNAIL = (256, 256)
 
@@ -46,10 +48,10 @@ class WandbRun(pl.Callback):
         self.folder, self.images = folder, images
         self.run: Any = None
         self.sent = 0  # W&B's own step is the row's number, so a resumed run repeats none
-        self.table_at = time.monotonic()
+        self.table_at = self.samples_at = time.monotonic()
 
-    def open(self, run_id: str, name: str, group: str, config: dict[str, Any]) -> None:
-        identity = {"id": run_id, "name": name, "group": group, "job_type": name, "config": config}
+    def open(self, run_id: str, name: str, stage: str, group: str, config: dict[str, Any]) -> None:
+        identity = {"id": run_id, "name": name, "group": group, "job_type": stage, "config": config}
         with self._guarded(), no_prompts():
             try:
                 self._start(wandb_mode(), identity)
@@ -92,6 +94,26 @@ class WandbRun(pl.Callback):
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         if time.monotonic() - self.table_at > SECONDS_BETWEEN_TABLES:
             self._log_table(examples_of(module))
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *_: Any) -> None:
+        if time.monotonic() - self.samples_at > SECONDS_BETWEEN_TABLES:
+            self._log_samples(module)
+
+    def on_train_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._log_samples(module)
+
+    def _log_samples(self, module: pl.LightningModule) -> None:
+        """Each reward beside the caption that earned it, which is how a gamed reward shows."""
+        if not (self.run and self.sent and (latest := getattr(module, "latest_samples", None))):
+            return
+        rollout, rewards = latest
+        values = (term.flatten().tolist() for term in (rewards.total, *rewards.terms.values()))
+        rows = zip(map(str, rollout.image_ids), rollout.captions, *values, strict=True)
+        columns: list[Any] = ["id", "caption", "reward", *(f"reward/{name}" for name in rewards.terms)]
+        with self._guarded():
+            shown = list(map(list, islice(rows, SAMPLED_IMAGES * rollout.policy_tokens.shape[1])))
+            self.run.log({SAMPLES_TABLE: wandb.Table(columns, shown)}, step=self.sent - 1)
+        self.samples_at = time.monotonic()
 
     def summarise(self, result: Mapping[str, Any]) -> None:
         self._log_table(result["examples"])

@@ -55,6 +55,7 @@ class RlModule(CaptioningModule):
         self._step_curves: dict[str, Tensor] = {}
         self._experience: Experience | None = None  # the latest, if the objective updates on it several times
         self._is_repeating = False
+        self.latest_samples: tuple[Rollout, Rewards] | None = None  # for a logger to show
 
     def training_step(self, batch: Batch, _: int) -> StepOutput:
         if self._is_repeating:
@@ -148,6 +149,7 @@ class RlModule(CaptioningModule):
     def _curves(
         self, rollout: Rollout, rewards: Rewards, losses: dict[str, Tensor], of_credit: dict[str, Tensor]
     ) -> dict[str, Tensor]:
+        self.latest_samples = replace(rollout, log_probs=None), rewards
         curves = {f"reward/{name}": term.mean() for name, term in rewards.terms.items()} | of_credit
         curves["rl/reward"] = rewards.total.mean()
         curves["rl/baseline"] = curves["rl/reward"] - curves["rl/advantage"]

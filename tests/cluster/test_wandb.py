@@ -16,6 +16,9 @@ lazy import wandb
 lazy from wandb.proto.wandb_internal_pb2 import Record
 lazy from wandb_workspaces.workspaces import Workspace
 
+from experiments.ablation.command import prepare_study
+from experiments.config.plan import plan
+from experiments.training.fitting import _run_name
 from tests.cluster.harness import Command, Trip, rows
 
 RL_STEP = "lightning_modules.rl.module.RlModule.training_step"
@@ -58,23 +61,37 @@ def test_offline_runs_hold_the_local_curves_on_two_ranks_and_over_resumes(train,
         (path,) = folder.glob("wandb/offline-run-*/*.wandb")
         stored = list(records(path))
         (run,) = (record.run for record in stored if record.HasField("run"))
-        assert (run.project, run.run_group, run.display_name) == ("captionrl", "rl-mlpr", name)
+        assert (run.project, run.run_group, run.display_name) == ("captionrl", "rl-mlpr", f"{name} seed=5")
         assert run.run_id == json.loads((folder / "run.json").read_text())["id"]
         assert values(run.config.update)["seed"] == 5
         history = [values(record.history.item) for record in stored if record.HasField("history")]
-        assert [{k: v for k, v in row.items() if not k.startswith(("_", "examples"))} for row in history] == rows(
-            folder
-        )
+        assert [
+            {k: v for k, v in row.items() if not k.startswith(("_", "examples", "sampled-"))} for row in history
+        ] == rows(folder)
         ids.add(run.run_id)
         curves.update(*history)
     assert len(ids) == 3 and path.name == first.name
     assert {"reward/cider", "reward/vision_language"} <= curves
 
-    (table,) = (json.loads(file.read_text()) for file in path.parent.glob("files/media/table/*.json"))
+    assert values(run.config.update)["decoder"]["width"] == 32
+    table, samples = (json.loads(file.read_text()) for file in sorted(path.parent.glob("files/media/table/*.json")))
+    assert samples["columns"][2:] == ["reward", "reward/cider", "reward/vision_language"] and len(samples["data"]) == 12
+    assert [row[2] for row in samples["data"]] == pytest.approx(
+        [0.4 * row[3] + 0.6 * row[4] for row in samples["data"]], abs=1e-6
+    )
     examples = json.loads((folder / "result.json").read_text())["examples"]
     assert [row[2:] for row in table["data"]] == [[each["caption"], "\n".join(each["references"])] for each in examples]
     staged = [file for file in tmp_path.rglob("staging/*") if file.read_bytes().startswith(b"\xff\xd8")]
     assert staged and Image.open(staged[0]).size == (128, 128)
+
+
+def test_runs_are_named_by_their_keys_and_grouped_by_a_studys_row(tmp_path):
+    tiny = {"size": "tiny", "runs_dir": str(tmp_path)}
+    stages = plan("rl-scst", tiny | {"samples": 8, "decoder": "haf", "rl-scst.optimiser.lr": 0.1, "workers": 1})
+    assert list(map(_run_name, stages)) == ["pretrain-xe decoder=haf", "rl-scst samples=8 optimiser.lr=0.1"]
+    (tmp_path / "mine.yaml").write_text("rows: {a: rl-scst, b: {recipe: rl-scst, decoder: haf}}")
+    design, _ = prepare_study(str(tmp_path / "mine.yaml"), tiny | {"seeds": "0,1"})
+    assert [task.stage.row for task in design.tasks.values()] == [None, "mine: a", None, "mine: b"] * 2
 
 
 def kill_wandb_service():
