@@ -72,7 +72,7 @@ class CaptioningModule(StageModule):
         super().__init__(model, settings)
         assert model.decode is not None
         self.decoding, self.tokenizer, self.monitor = model.decode, self.policy.tokenizer, settings.monitored()
-        of_text, self.reward_terms = split_off_rewards(settings.all_metrics(), settings.metrics_options)
+        of_text, _ = split_off_rewards(settings.all_metrics(), settings.metrics_options)
         self.caption_scores = CaptionScores(parse_metrics(of_text, options=settings.metrics_options))
         self.reward_metrics: RewardMetrics | None = None  # they need the data, so its owner gives them
         self.image_results = ImageValues()
@@ -130,7 +130,9 @@ class CaptioningModule(StageModule):
         self.captioned = {index: Captioned(*image) for index, (image, _) in results.items()}
         others = [scores for _, scores in results.values()]
         per_image = {name: [scores[name] for scores in others] for name in others[0]}
-        measured = {name: per_image.pop(name) for name, _, _ in self.reward_terms if name in per_image}
+        measured = (
+            {name: per_image.pop(name) for name in self.reward_metrics.rewards.terms} if self.reward_metrics else {}
+        )
         self.report.add(Scores({name: fmean(values) for name, values in measured.items()}, measured))
         self.reward_scores = {name: fmean(values) for name, values in per_image.items()}
         return self.report.corpus

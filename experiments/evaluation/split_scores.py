@@ -100,7 +100,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     networks = model.networks.values()
     levels = [level for network in networks for level in network.levels]
     if rewards:
-        module.reward_terms, module.reward_metrics = rewards, reward_metrics(rewards, data, [model.config])
+        module.reward_metrics = reward_metrics(rewards, data, [model.config])
         levels += module.reward_metrics.rewards.levels
     datamodule = CaptionDataModule(data, levels, workers=keys.workers, held_out=split)
     datamodule.extract(fabric.device, rank_shard(fabric), [split])
