@@ -16,10 +16,13 @@ def beam_search(
     length_penalty: float = 0.0,
     groups: int = 1,
     diversity: float = 0.0,
+    refill: bool = False,
 ) -> Tensor:
     """(B, groups, T), best first: each group's best finished caption, or its best unfinished one if none ended.
 
     A caption's score is the sum of its tokens' scores, divided by their number to the power `length_penalty`.
+    `refill` searches as transformers does: the next best beam takes the place of one that ends, and a caption that
+    reaches `max_length` counts as ended.
     """
     images, size, device = search.images, width // groups, search.device
     tokenizer = search.tokenizer
@@ -34,16 +37,23 @@ def beam_search(
 
     for position in range(max_length):
         # Earlier groups penalise at most `width - size` words, so each beam's `width` best words are enough.
-        scores, choices, state = search.best(rows, words, state, width)
-        totals, words, parents = _advance(rows, totals[:, None] + scores, choices, images, groups, diversity)
-        prefixes = prefixes[parents]  # (B, groups, size, T)
+        scores, choices, state = search.best(rows, words, state, width + refill)
+        candidates, earlier, is_last = totals[:, None] + scores, prefixes, position == max_length - 1
+        totals, words, parents = _advance(rows, candidates, choices, images, groups, diversity)
+        prefixes = earlier[parents]  # (B, groups, size, T)
         prefixes[..., position] = words
 
-        score, ended = (totals / divisors[position]).masked_fill(words != tokenizer.end_token, -torch.inf).max(2)
+        goes_on = (words != tokenizer.end_token) & (not (refill and is_last))
+        score, ended = (totals / divisors[position]).masked_fill(goes_on, -torch.inf).max(2)
         best = torch.where((score > best_score)[..., None], _pick(prefixes, ended), best)
         best_score = torch.maximum(best_score, score)
-        if position == max_length - 1:
+        if is_last:
             break
+        if refill:
+            candidates = candidates.masked_fill(choices == tokenizer.end_token, -torch.inf)
+            totals, words, parents = _advance(rows, candidates, choices, images, groups, diversity)
+            prefixes = earlier[parents]
+            prefixes[..., position] = words
 
         # A beam's best possible score, for each length at which it could end, if every further token is perfect.
         best_case = (totals[..., None] + search.highest_score * lengths[: -position - 1]) / divisors[position + 1 :]

@@ -41,10 +41,8 @@ def decode_candidates(
         if settings.beam_size == 1:
             searched = _greedy(*searching, limit)[:, None]
         else:
-            search = _search(*searching)
-            searched = beam_search(
-                search, settings.beam_size, limit, settings.length_penalty, settings.beam_groups, settings.diversity
-            )
+            options = settings.length_penalty, settings.beam_groups, settings.diversity, settings.refill_beams
+            searched = beam_search(_search(*searching), settings.beam_size, limit, *options)
         if not settings.risk_samples:
             return searched
         samples = fixed_samples(policy, features, settings.risk_samples, limit, distribution, settings.risk_seed)

@@ -28,6 +28,7 @@ class DecodeSettings:
     top_p: float | None = None
     no_repeat_ngram: int | None = None  # no run of this many tokens occurs twice; 0 is off
     allow_doubling: bool = True  # a word or phrase may directly follow itself; training sets it
+    refill_beams: bool = False  # the next best beam takes the place of one that ends, as in transformers
 
     def __post_init__(self) -> None:
         for name in ("beam_size", "max_length", "beam_groups", "risk_samples", "risk_seed", "top_k", "no_repeat_ngram"):

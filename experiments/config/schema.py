@@ -74,7 +74,8 @@ class CaptionerConfig(StageConfig, CaptioningSettings):
                 settings[name] = value
         if self.beam_size > 1 and self.length_penalty is not None:
             settings["length_penalty"] = self.length_penalty
-        return DecodeSettings(self.beam_size, beta, **settings)
+        # A pretrained model searches as transformers does, so that it gives the same captions once it is exported.
+        return DecodeSettings(self.beam_size, beta, **settings, refill_beams=bool(self.model))
 
 
 @dataclass

@@ -30,6 +30,7 @@ class ModelKeys:
     top_p: float | None = None
     no_repeat_ngram: int | None = None
     allow_doubling: bool | None = None
+    refill_beams: bool | None = None
     seed: int = 0  # for sample=true
     ensemble: str | None = None  # more runs, joined by commas
     decoder: str | None = None  # file.py:Class, for a model with a decoder of your own

@@ -128,3 +128,24 @@ def test_grouped_attention_is_the_fused_kernels():
     assert_close(ours.float(), theirs, atol=0.03, rtol=0.03)
     gradients = [torch.autograd.grad((each * direction).sum(), (query, key, value)) for each in (ours, theirs)]
     assert_close(*gradients, atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize("length_penalty", [0.0, 0.6, 1.5])
+def test_refilled_beams_give_the_captions_of_generate(length_penalty, tmp_path):
+    images = [Image.new("RGB", (32, 32), tuple(rgb)) for rgb in np.random.default_rng(0).integers(256, size=(12, 3))]
+    case = Case(save("smolvlm", tmp_path), images)
+    policy = case.policy()
+    model, tokenizer = case.library(policy), policy.tokenizer
+    policy.ban[tokenizer.end_token] = boost = 2.5  # so that beams end at different steps
+    settings = DecodeSettings(3, max_length=7, length_penalty=length_penalty, refill_beams=True)
+    options = {"eos_token_id": tokenizer.end_token, "pad_token_id": 0, "suppress_tokens": tokenizer.banned}
+    options |= {"num_beams": 3, "length_penalty": length_penalty, "early_stopping": "never", "max_new_tokens": 7}
+    options |= {"sequence_bias": [[[tokenizer.end_token], boost]], "renormalize_logits": True}
+    theirs = [
+        tokenizer.content(model.generate(**inputs, **options)[0, inputs["input_ids"].shape[1] :].tolist())
+        for inputs in map(case.prompter.inputs, images)
+    ]
+    assert list(map(tokenizer.content, decode(policy, case.features, settings).tolist())) == theirs
+    if length_penalty > 1:
+        unfilled = decode(policy, case.features, settings.changed({"refill_beams": False}))
+        assert list(map(tokenizer.content, unfilled.tolist())) != theirs
