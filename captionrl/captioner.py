@@ -15,6 +15,7 @@ from captionrl.checkpoint import Checkpoint
 from captionrl.decoding import Ensemble, decode_candidates
 from captionrl.encoders import READY, EncoderSpec, make_encoder
 from captionrl.errors import UserError
+from captionrl.exported import load_for_captioning
 from captionrl.features import Features, Level
 from captionrl.images.inputs import Source, as_image, is_batch
 from captionrl.networks.decoders import Decoder
@@ -51,8 +52,9 @@ class Captioner:
         ensemble: Run | Iterable[Run] = (),
         **decoding: Any,
     ) -> Captioner:
-        """From a stage's folder or a checkpoint. `decoding` changes any of the model's `DecodeSettings`.
+        """From a stage's folder, a checkpoint, or an exported model's folder or hub id.
 
+        `decoding` changes any of the model's `DecodeSettings`.
         `ensemble` names more models, whose probabilities are averaged with this one's.
         """
         others = [ensemble] if isinstance(ensemble, str | os.PathLike) else ensemble
@@ -134,7 +136,7 @@ def load_for_decoding(
     run: Path, decoder: str | None, encoder_weights: str | None, changes: dict[str, Any], ensemble: Sequence[Path] = ()
 ) -> Checkpoint:
     """A captioning checkpoint, with the user's changes to how it decodes and to where its encoder's weights are."""
-    checkpoint = Checkpoint.load(run, decoder)
+    checkpoint = load_for_captioning(run, decoder)
     members = [checkpoint.require("decoder", run), *(_member(other, decoder, checkpoint, run) for other in ensemble)]
     trained = members[0].settings.use
     if decoder not in (None, trained) and not any(is_users(member.settings.use) for member in members):
@@ -155,7 +157,7 @@ def load_for_decoding(
 
 def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) -> Policy:
     """Another decoder for an ensemble. It must have the first one's tokens and read the same features."""
-    model = Checkpoint.load(run, decoder)
+    model = load_for_captioning(run, decoder)
     member: Policy = model.require("decoder", run)
     if isinstance(member, Decoder) and model.vocabulary != first.vocabulary:
         raise UserError(

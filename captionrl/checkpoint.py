@@ -22,6 +22,7 @@ from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, is_users,
 from captionrl.text.vocabulary import Vocabulary
 
 MODEL_FILE = "model.ckpt"  # in a stage's folder
+EXPORT_FILE = "captionrl.json"  # in an exported folder
 AUXILIARY_NETWORKS: dict[str, type[Network]] = {
     "embedding": EmbeddingNetwork,
     "sentence_policy": EmbeddingNetwork,
@@ -66,7 +67,12 @@ class Checkpoint:
     def load(cls, run: Path, decoder: str | None = None, key: str = "decoder") -> Checkpoint:
         """From a checkpoint or a stage's folder. A decoder of your own needs its `file.py:Class`, given as `key`."""
         path = checkpoint_path(run)
-        stored = read_checkpoint(path)
+        return cls.from_dict(read_checkpoint(path), path, decoder, key)
+
+    @classmethod
+    def from_dict(
+        cls, stored: dict[str, Any], path: Path, decoder: str | None = None, key: str = "decoder"
+    ) -> Checkpoint:
         try:
             networks = {name: _build(name, entry, decoder, key) for name, entry in stored["networks"].items()}
             decode = stored["decode"] and DecodeSettings(**stored["decode"])
@@ -108,6 +114,8 @@ def checkpoint_path(run: Path) -> Path:
         raise UserError(f"There is no {run}. Give a stage's folder, as `captionrl train` prints it, or a checkpoint.")
     if not run.is_dir():
         return run
+    if (run / EXPORT_FILE).exists():
+        raise UserError(f"{run} is an exported model, which only captions images. Give the run that it came from.")
     if not (run / MODEL_FILE).exists():
         stages = sorted(str(path.parent) for path in run.glob(f"*/{MODEL_FILE}"))
         advice = f"Give one stage's folder: {', '.join(stages[:6])}" if stages else "Give a trained stage's folder."
@@ -135,5 +143,6 @@ def _build(name: str, entry: dict[str, Any], decoder: str | None, key: str) -> N
             network: Network = make_decoder(use, settings, shapes)
         else:
             network = AUXILIARY_NETWORKS[name](ReaderSettings(**entry["settings"]), shapes)
-    network.load_state_dict(entry["weights"])
+    if entry["weights"] is not None:  # an exported pretrained model has them merged into its base
+        network.load_state_dict(entry["weights"])
     return network.eval()

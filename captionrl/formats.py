@@ -4,7 +4,7 @@ from pathlib import Path
 
 from captionrl.errors import UserError
 
-FORMAT_VERSIONS = {"checkpoint": 1, "run folder": 1, "feature store": 1, "study": 1}
+FORMAT_VERSIONS = {"checkpoint": 1, "run folder": 1, "feature store": 1, "study": 1, "export": 1}
 
 
 def check_format(kind: str, version: object, path: Path) -> None:

@@ -25,6 +25,7 @@ from lightning_modules.base import StageModule
 lazy from experiments.ablation.command import prepare_study
 lazy from experiments.ablation.running import run_study
 lazy from experiments.evaluation import split_scores
+lazy from experiments.exporting.command import export_run
 lazy from experiments.report.exports import as_json_value
 
 type Keys = Mapping[str, Any] | None
@@ -70,6 +71,11 @@ def evaluate(run: str | PathLike[str], keys: Keys = None) -> dict[str, float]:
     """The scores of a stage's folder or a checkpoint, as `captionrl evaluate --json` prints them."""
     with leaving_the_process_alone():
         return split_scores.evaluate(find_run(Path(run)), python_keys(keys or {}))
+
+
+def export(run: str | PathLike[str], folder: str | PathLike[str], keys: Keys = None) -> Path:
+    """Writes the model into a new folder, as `captionrl export` does."""
+    return export_run(find_run(Path(run)), Path(folder), python_keys(keys or {}))
 
 
 def ablate(study: str | PathLike[str] | Mapping[str, Any], keys: Keys = None) -> dict[str, Any]:

@@ -20,6 +20,10 @@ class PlainPath(nn.Module):
         super().__init__()
         self.model, self.prompter, self.head = model, prompter, nn.Identity()  # the outputs are logits already
 
+    @property
+    def language_model(self) -> Any:
+        return self.model.get_decoder()
+
     def encode(self, features: Features) -> list[Inputs]:
         sizes = from_digits(features[LAYOUT].vectors[:, 0]).tolist()
         pictures = (

@@ -51,7 +51,7 @@ class PretrainedPolicy(Policy):
         self.can_shard = fast and lora_rank > 0
         # Weights that train are in full precision: bf16 would round small updates away.
         base = load_model(model, revision, self.compute_dtype if lora_rank else torch.float32)
-        prompter = Prompter(load_processor(model, revision), base.config, prompt)
+        self.prompter = prompter = Prompter(load_processor(model, revision), base.config, prompt)
         self.tokenizer = tokenizer = PretrainedTokenizer(prompter, base.config.get_text_config(decoder=True).vocab_size)
         self.ban = nn.Buffer(torch.zeros(tokenizer.size), persistent=False)
         self.ban[tokenizer.banned] = -torch.inf

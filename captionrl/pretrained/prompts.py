@@ -17,7 +17,8 @@ class Prompter:
         self.is_blip = config.model_type == "blip"
         self.text, self.answer_prefix = prompt, ""
         self.end_token: int = config.text_config.sep_token_id if self.is_blip else tokenizer.eos_token_id
-        if getattr(processor, "chat_template", None):
+        self.has_chat_template = bool(getattr(processor, "chat_template", None))
+        if self.has_chat_template:
             question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
             answer = [{"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}]
             self.text = processor.apply_chat_template(question, add_generation_prompt=True)

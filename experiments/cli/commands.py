@@ -28,6 +28,7 @@ lazy from experiments.config.plan import plan
 lazy from experiments.evaluation import split_scores
 lazy from experiments.evaluation.agreement import measure_agreement
 lazy from experiments.evaluation.inference import load_captioner
+lazy from experiments.exporting.command import export_run
 lazy from experiments.report.command import report_runs
 lazy from experiments.report.exports import as_json_value, as_text
 lazy from experiments.scoring import score_files, write_per_image
@@ -218,6 +219,18 @@ def caption(
     show(rows if as_json else "\n".join(f"{row['image']}\t{row['caption']}" for row in rows))
     if failures := [str(error) for _, error in results if isinstance(error, UserError)]:
         raise UserError("\n".join(failures))
+
+
+@app.command()
+def export(
+    run: Run,
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
+    keys: Keys = None,
+) -> None:
+    """Write a model to pass on: safetensors, its settings and a model card. transformers loads a pretrained one."""
+    with working():
+        folder = export_run(find_run(run), output, parse_arguments(keys or ()))
+    show(f"The model is in {folder}")
 
 
 @app.command()

@@ -73,6 +73,8 @@ class EvaluateKeys(ModelKeys):
 
 def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
+    runs = [run, *keys.other_runs()]
+    run_files = [file for each in runs for file in _files_of(each)]
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
     if keys.untuned:
         _untune(model, run)
@@ -89,8 +91,8 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     if not model.encoder.fits(data.spec):
         wanted = "ready features" if model.encoder.name == READY else "images"
         raise UserError(f"{run} was trained on {wanted}, which {data.source} does not hold.")
-    runs, path = [run, *keys.other_runs()], Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
-    inputs = [*data.input_files(), *files_read_by(metrics), *(file for each in runs for file in _files_of(each))]
+    path = Path(keys.output).expanduser() if keys.output else _results_path(run, keys)
+    inputs = [*data.input_files(), *files_read_by(metrics), *run_files]
     refuse_to_overwrite(path, inputs, "output=")
     if keys.split == ALL:
         notices = data.notices + _trained_on(data, model.seen)
