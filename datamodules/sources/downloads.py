@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock, Timeout
-lazy import pooch  # slow to import, and most runs download nothing
-lazy import requests
+lazy import requests  # slow to import, and most runs download nothing
 
 from captionrl.errors import UserError
 from captionrl.runtime.progress import notice, readable_size
+lazy from datamodules.sources.transfer import bytes_fetched, fetch
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,11 @@ def _lock(folder: Path) -> FileLock:
 
 
 def _announce(name: str, folder: Path, missing: list[Archive]) -> None:
-    downloads = [archive.size for archive in missing if not (folder / archive.name).exists()]
+    downloads = [
+        archive.size - bytes_fetched(folder / archive.name)
+        for archive in missing
+        if not (folder / archive.name).exists()
+    ]
     if downloads:
         # Each archive is deleted once it is unpacked, so only one is on the disk at a time.
         _require_space(folder, sum(archive.unpacked_size for archive in missing) + max(downloads))
@@ -116,7 +120,7 @@ def _install(archive: Archive, folder: Path, scratch: Path) -> None:
     zip_path = folder / archive.name
     downloaded_here = not zip_path.exists()
     if downloaded_here:
-        _download(archive, folder, scratch).replace(zip_path)
+        _download(archive, zip_path)
     try:
         _unpack(archive, zip_path, scratch / "unpacked").replace(folder / archive.provides)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
@@ -128,17 +132,15 @@ def _install(archive: Archive, folder: Path, scratch: Path) -> None:
         zip_path.unlink()
 
 
-def _download(archive: Archive, folder: Path, scratch: Path) -> Path:
-    scratch.mkdir(exist_ok=True)
-    target = scratch / archive.name
+def _download(archive: Archive, target: Path) -> None:
     try:
-        pooch.HTTPDownloader(progressbar=True, chunk_size=2**20, timeout=60)(archive.url, str(target), None)
+        fetch(archive.url, target)
     except requests.RequestException as error:
         cause = "the connection failed" if error.response is None else f"HTTP status {error.response.status_code}"
         raise UserError(
-            f"Cannot download {archive.url}: {cause}. Run the command again, or put that file in {folder} yourself."
+            f"Cannot download {archive.url}: {cause}. The same command goes on from there. "
+            f"Or put that file in {target.parent} yourself."
         ) from error
-    return target
 
 
 def _unpack(archive: Archive, zip_path: Path, staging: Path) -> Path:

@@ -15,6 +15,7 @@ import pytest
 from captionrl.errors import UserError
 from datamodules.sources.dataset import load_dataset
 from datamodules.sources.downloads import ARCHIVES
+from datamodules.sources.transfer import CHUNK
 
 SPLITS = {"a.jpg": "train", "b.jpg": "val", "c.jpg": "test"}
 IMAGES = "Flickr8k_Dataset.zip"
@@ -45,7 +46,9 @@ def public_files():
 @pytest.fixture(autouse=True)
 def server(monkeypatch):
     """Stands in for every public host."""
-    state = SimpleNamespace(files=public_files(), requests=[], cut=None)
+    state = SimpleNamespace(
+        files=public_files(), requests=[], cut=None, cut_at=lambda start: 100, sent=0, takes_ranges=True
+    )
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -53,10 +56,15 @@ def server(monkeypatch):
             state.requests.append(name)
             if name not in state.files:
                 return self.send_error(404)
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(state.files[name])))
+            contents = state.files[name]
+            version = f'"{hash(contents)}"'
+            goes_on = state.takes_ranges and self.headers["If-Range"] == version
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) if goes_on else 0
+            self.send_response(206 if goes_on else 200)
+            self.send_header("Content-Length", str(len(contents) - start))
+            self.send_header("ETag", version)
             self.end_headers()
-            self.wfile.write(state.files[name][: 100 if name == state.cut else None])
+            state.sent += self.wfile.write(contents[start : state.cut_at(start) if name == state.cut else None])
 
         def log_message(self, *_):
             pass
@@ -78,7 +86,7 @@ def splits(dataset):
 
 
 def left_in(cache, name="flickr8k"):
-    return sorted(path.name for path in (cache / "datasets" / name).iterdir() if path.name != ".lock")
+    return sorted(path.name for path in (cache / "datasets" / name).iterdir() if path.name[0] != ".")
 
 
 @pytest.mark.parametrize(
@@ -116,6 +124,29 @@ def test_a_bad_download_never_counts_and_finished_parts_are_kept(server, tmp_pat
     server.files, server.cut, server.requests = public_files(), None, []
     assert splits(load_dataset("flickr8k", tmp_path)) == SPLITS
     assert server.requests == [IMAGES]
+
+
+def large_archive(pixels):
+    padding = {"Flicker8k_Dataset/padding": pixels * 400_000}
+    return zipped(padding | {f"Flicker8k_Dataset/{name}": "pixels" for name in SPLITS})
+
+
+@pytest.mark.parametrize("case", ["same file", "changed file", "no ranges"])
+def test_a_stopped_download_goes_on_only_with_the_same_file(server, tmp_path, case):
+    server.files[IMAGES], server.cut, server.cut_at = large_archive("a"), IMAGES, lambda start: 4 * CHUNK
+    with pytest.raises(UserError, match="goes on from there"):
+        load_dataset("flickr8k", tmp_path)
+    server.cut, server.sent, server.takes_ranges = None, 0, case != "no ranges"
+    server.files[IMAGES] = large_archive("b" if case == "changed file" else "a")
+    assert splits(load_dataset("flickr8k", tmp_path)) == SPLITS
+    assert server.sent == len(server.files[IMAGES]) - 4 * CHUNK * (case == "same file")
+    assert not list((tmp_path / "datasets/flickr8k").glob(f".{IMAGES}*"))
+
+
+def test_a_connection_that_keeps_breaking_gets_there(server, tmp_path):
+    server.files[IMAGES], server.cut, server.cut_at = large_archive("a"), IMAGES, lambda start: start + 2 * CHUNK
+    assert splits(load_dataset("flickr8k", tmp_path)) == SPLITS
+    assert server.requests.count(IMAGES) == 4
 
 
 def test_the_disk_is_checked_first(server, tmp_path, monkeypatch):
