@@ -1,6 +1,7 @@
 """Filling the feature store with the images that it lacks."""
 
 import shutil
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from datamodules.records import ImageRecord
 lazy from datamodules.features.ready_features import read_features
 
 IMAGES_PER_WRITE = 128
+SECONDS_PER_WRITE = 30  # a slow encoder would otherwise lose minutes of work when it is stopped
 
 Extracted = tuple[str, dict[str, Tensor] | UserError]
 
@@ -47,7 +49,7 @@ def extract(
 
     unreadable: dict[str, str] = {}
     pending: dict[str, dict[str, Tensor]] = {}
-    announced = False
+    announced, written_at = False, time.monotonic()
     for digest, result in track(results, "Extracting features", len(assigned), quiet=share.rank > 0):
         if isinstance(result, UserError):
             unreadable[digest] = str(result)
@@ -60,9 +62,9 @@ def extract(
         if not announced:
             _check_space(store, pending[digest], len(lacking), announce=share.rank == 0)
             announced = True
-        if len(pending) == IMAGES_PER_WRITE:
+        if len(pending) == IMAGES_PER_WRITE or time.monotonic() - written_at > SECONDS_PER_WRITE:
             store.append(spec, pending)
-            pending = {}
+            pending, written_at = {}, time.monotonic()
     store.append(spec, pending)
     return unreadable
 
