@@ -55,6 +55,7 @@ class Entry:
     source: Path
     position: int  # of its first mention, counted in the file's own unit
     alias: str = ""  # the file's own id for the image, where `id` is another
+    packed: str = ""  # for an image inside `source`: the name that its file has once it is unpacked
 
 
 @dataclass(slots=True)
@@ -180,13 +181,15 @@ def split_of(value: object) -> str:
     return _SPLIT_VALUES.get(value.strip().lower(), "") if isinstance(value, str) else ""
 
 
+def require_readable_size(path: Path) -> None:
+    if path.stat().st_size > MAX_ANNOTATION_BYTES:
+        raise UserError(f"{path}: the file is over the limit of {MAX_ANNOTATION_BYTES // 10**9} GB for annotations.")
+
+
 def read_text(path: Path) -> str:
     """The file's text, with every kind of line ending as a newline."""
     try:
-        if path.stat().st_size > MAX_ANNOTATION_BYTES:
-            raise UserError(
-                f"{path}: the file is over the limit of {MAX_ANNOTATION_BYTES // 10**9} GB for annotations."
-            )
+        require_readable_size(path)
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

@@ -9,8 +9,9 @@ from captionrl.errors import UserError
 from datamodules.annotations.entries import SPLIT_WORDS, Annotations, NotAnnotationsError, first_few, stem_of
 from datamodules.annotations.given_splits import is_split_list, split_in_name, words_of
 from datamodules.annotations.json_files import read_json
-from datamodules.annotations.model_output import Author, author_of, walk_data
+from datamodules.annotations.model_output import Author, author_of
 from datamodules.annotations.sidecars import read_sidecars, sidecar_names
+from datamodules.annotations.spreadsheets import SPREADSHEET_SUFFIXES, read_spreadsheet
 from datamodules.annotations.tables import read_table
 from datamodules.features.ready_features import feature_key, is_feature_table
 
@@ -28,14 +29,18 @@ _PUBLISHED_NAMES = (
     re.compile(r"flickr8k\.token\.txt|results_20130124\.token"),
     re.compile(r"metadata\.(jsonl|csv)"),
 )
-_IGNORED_NAME = re.compile(r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|~\$).*")
+_IGNORED_NAME = re.compile(
+    r"(readme|licen[cs]e|instances_|person_keypoints_|stuff_|panoptic_|image_info_|dataset_infos\.json|~\$).*"
+)
 _LIKELY_NAME = re.compile(r".*(caption|annotation|train|val|test).*")
 _USUAL_WORDS = {"caption", "captions", "annotation", "annotations", "metadata", "references", *SPLIT_WORDS}
 
 
 def read_file(path: Path, guess: bool = True) -> Annotations:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".zip"):
-        raise UserError(f"{path}: {path.suffix} files are not read. Unpack it, or save it as CSV or JSON Lines.")
+    if path.suffix.lower() == ".zip":
+        raise UserError(f"{path}: .zip files are not read. Unpack it.")
+    if path.suffix.lower() in SPREADSHEET_SUFFIXES:
+        return read_spreadsheet(path, guess)
     if is_feature_table(path):
         raise NotAnnotationsError(f"{path}: this file holds features, not captions. Name it with features=.")
     return read_json(path, guess) if path.suffix.lower() in _JSON_SUFFIXES else read_table(path, guess)
@@ -45,15 +50,16 @@ def is_among(file: Path, others: Sequence[Path]) -> bool:
     return file.exists() and any(other.exists() and file.samefile(other) for other in others)
 
 
-def read_folder(root: Path, predictions: Sequence[Path] = ()) -> list[Annotations]:
+def read_folder(
+    root: Path, tree: Tree, predictions: Sequence[Path] = (), suffixes: tuple[str, ...] = _SUFFIXES
+) -> list[Annotations]:
     """One set of annotations, or one for each split."""
-    tree = dict(walk_data(root))
     candidates: list[Path] = []
     has_sidecars = False
     for folder, names in tree.items():
         sidecars = set(sidecar_names(names).values())
         has_sidecars |= bool(sidecars)
-        texts = (name for name in names if name.lower().endswith(_SUFFIXES) and name not in sidecars)
+        texts = (name for name in names if name.lower().endswith(suffixes) and name not in sidecars)
         candidates += [Path(folder, name) for name in texts if not _IGNORED_NAME.fullmatch(name.lower())]
     candidates = [file for file in candidates if not is_among(file, predictions)]
     if published := _read_published(candidates, tree, root):
@@ -75,7 +81,7 @@ def read_folder(root: Path, predictions: Sequence[Path] = ()) -> list[Annotation
         return _one_data_set(sorted(tables + model_outputs, key=lambda part: candidates.index(part.files[0])), root)
     if errors:
         raise errors[min(errors, key=lambda file: not _LIKELY_NAME.fullmatch(file.name.lower()))]
-    raise UserError(f"{root}: found no captions here. Add a table with the columns 'image' and 'caption'.")
+    raise NotAnnotationsError(f"{root}: found no captions here. Add a table with the columns 'image' and 'caption'.")
 
 
 def _read_published(candidates: list[Path], tree: Tree, root: Path) -> list[Annotations]:

@@ -31,7 +31,7 @@ def read_json(path: Path, guess: bool = True) -> Annotations:
         raise NotAnnotationsError(f"{path}: this file is empty.")
     values = list(json_values(path, text))
     if len(values) > 1:
-        return _read_rows(Collector(path, "line"), [Row(line, value) for line, value in values], "JSON Lines")
+        return read_objects(Collector(path, "line"), [Row(line, value) for line, value in values], "JSON Lines")
     line, document = values[0]
     if not isinstance(document, list | dict):
         raise NotAnnotationsError(f"{path}: expected a JSON list or object of images and captions.")
@@ -53,8 +53,8 @@ def _read_document(path: Path, document: Any, line: int, guess: bool) -> Annotat
         if type(images) is int:  # a count, as in what `inspect --json` and `report --json` print
             raise NotAnnotationsError(f"{path}: this file holds no captions.")
     if layout := rows_of(document, guess):
-        return _read_rows(Collector(path, "entry"), *layout)
-    return _read_rows(Collector(path, "line"), [Row(line, document)], "JSON Lines")
+        return read_objects(Collector(path, "entry"), *layout)
+    return read_objects(Collector(path, "line"), [Row(line, document)], "JSON Lines")
 
 
 def json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -164,7 +164,7 @@ def _row_columns(collector: Collector, row: Row, is_first: bool) -> Columns:
     return columns
 
 
-def _read_rows(collector: Collector, rows: list[Row], format_name: str) -> Annotations:
+def read_objects(collector: Collector, rows: list[Row], format_name: str) -> Annotations:
     layouts = [_row_columns(collector, row, row is rows[0]) for row in rows]
     if not rows:
         return collector.finish(format_name)

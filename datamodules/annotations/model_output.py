@@ -12,7 +12,7 @@ from datamodules.annotations.given_splits import split_in_name
 SEARCH_DEPTH = 4
 
 _LOG_FOLDERS = ("wandb", "lightning_logs")
-_RECORDS = ("run.json", "study.json", "store.json")  # of a stage, a study and a feature store
+_RECORDS = ("run.json", "study.json", "store.json", "captionrl.json")  # of a stage, a study, a store and an export
 _RECORD_START = re.compile(rb'\{\s*"format": \d')
 _DIGEST_FILE = re.compile(r"[0-9a-f]{32}\.json")
 _SCENES_FOLDER = re.compile(r"\d+-[0-9a-f]{8}")
@@ -66,6 +66,8 @@ def _is_our_folder(path: str, names: list[str]) -> bool:
     if folder.name in _LOG_FOLDERS or any(
         _RECORD_START.match(_head(folder / name)) for name in _RECORDS if name in names
     ):
+        return True
+    if folder.parent.name == "unpacked" and "source" in names:
         return True
     if folder.parent.name == "scenes":
         return bool(_SCENES_FOLDER.fullmatch(folder.name))

@@ -7,17 +7,14 @@ from pathlib import Path
 
 from captionrl.errors import UserError
 from captionrl.images.loading import is_image_name
-from datamodules.annotations.captions import FLAGGED, flag_keys, is_blank, truth
 from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
 from datamodules.annotations.entries import IMAGE_SUFFIX, Annotations, Collector, NotAnnotationsError, quote, read_text
 from datamodules.annotations.headerless import guess_columns
-from datamodules.annotations.split_columns import row_splits
-from datamodules.annotations.token_files import CAPTION_NUMBER, FIRST_TOKEN_LINE, NumberedNames, read_tokens
+from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, is_comment
+from datamodules.annotations.token_files import CAPTION_NUMBER, FIRST_TOKEN_LINE, read_tokens
 
 _DELIMITERS = "\t,;|"
-_HEADER_WITHIN_LINES = 50
 _BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{IMAGE_SUFFIX}(?:{CAPTION_NUMBER})?"? *([{_DELIMITERS}])')
-_NAMES_A_FILE = re.compile(IMAGE_SUFFIX)
 _FIRST_SPACE = re.compile(r"^ *(\S+) +", re.MULTILINE)
 
 
@@ -36,7 +33,7 @@ def _read_known_table(path: Path, text: str) -> Annotations:
     """Skips titles and notes until a line is a header, or is itself an image with its caption."""
     collector = Collector(path, "line")
     start, above = 0, (1, "")
-    for number, line in enumerate(text.split("\n", _HEADER_WITHIN_LINES)[:_HEADER_WITHIN_LINES], 1):
+    for number, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES], 1):
         if FIRST_TOKEN_LINE.match(line):
             return read_tokens(collector, text[start:], number)
         if bare := _BARE_ROW.match(line):
@@ -71,7 +68,7 @@ def _read_by_contents(path: Path, text: str) -> Annotations | None:
         rows = (row for row in _rows(collector, table, delimiter, 1) if row[1] and not row[1][0].startswith("#"))
         try:
             # A title above the table has one cell.
-            first_rows = list(dropwhile(lambda row: len(row[1]) < 2, islice(rows, _HEADER_WITHIN_LINES)))
+            first_rows = list(dropwhile(lambda row: len(row[1]) < 2, islice(rows, HEADER_WITHIN_LINES)))
         except UserError:  # the quotes do not fit this delimiter
             continue
         sample = [_with_prose_joined(cells) if separator in ",;" else cells for _, cells in first_rows]
@@ -97,41 +94,18 @@ def _no_header(path: Path, number: int, line: str) -> NotAnnotationsError:
 def _read_rows(
     collector: Collector, text: str, first_line: int, delimiter: str, header: list[str], columns: Columns
 ) -> Annotations:
-    image_title = header[columns.image].strip().lower()
-    numbers, rows = [], []
-    for number, cells in _rows(collector, text, delimiter, first_line):
-        if not cells or (cells[0].startswith("#") and _is_comment(cells, columns)):
-            continue
-        if len(cells) != len(header):
-            cells = _fit_to_header(collector, number, cells, delimiter, header, columns)
-        if cells[columns.image].strip().lstrip("\ufeff").lower() != image_title:  # joined files repeat the header
-            numbers.append(number)
-            rows.append(cells)
-    other_columns = {
-        title.strip() if header.count(title) == 1 else f"{title.strip()} (column {index + 1})": [r[index] for r in rows]
-        for index, title in enumerate(header)
-        if index != columns.image and index not in columns.captions
-    }
-    names, flags = NumberedNames(collector), flag_keys(tuple(header))
-    for number, cells, split in zip(numbers, rows, row_splits(collector, numbers, other_columns), strict=True):
-        name = names.image(number, cells[columns.image].strip())
-        alias = None if columns.image_id is None else cells[columns.image_id]
-        is_flagged = bool(flags) and any(truth(cells[index]) for index in flags)
-        for cell in [cells[index] for index in columns.captions if cells[index]] or [""]:
-            collector.add(number, name, FLAGGED if is_flagged else cell, split, alias=alias)
-    # If most rows name a file, any other row is a total, a footnote or the rest of a broken line.
-    non_files = [entry for entry in collector.entries.values() if not _NAMES_A_FILE.search(entry.name)]
-    if 0 < len(non_files) < len(collector.entries) / 2:
-        raise collector.error(non_files[0].position, f"{quote(non_files[0].name)} is not the name of an image file.")
+    rows = (
+        (
+            number,
+            cells
+            if len(cells) == len(header)
+            else _fit_to_header(collector, number, cells, delimiter, header, columns),
+        )
+        for number, cells in _rows(collector, text, delimiter, first_line)
+        if cells and not is_comment(cells, columns)
+    )
+    add_rows(collector, rows, header, columns)
     return collector.finish("TSV" if delimiter == "\t" else "CSV")
-
-
-def _is_comment(cells: list[str], columns: Columns) -> bool:
-    """A row that starts with `#` may also be a caption that starts with a hashtag, or a spreadsheet's `#N/A`."""
-    if is_blank(cells[0]) and len(cells) > 1:
-        return False
-    name = cells[columns.image].strip() if columns.image < len(cells) else ""
-    return not (is_image_name(name) or name.isdecimal()) and (columns.image == 0 or not name)
 
 
 def _fit_to_header(

@@ -12,6 +12,8 @@ from datamodules.annotations import gc_paused, read_annotations
 from datamodules.annotations.entries import Annotations, Entry, count, first_few
 from datamodules.annotations.given_splits import split_by_folder
 from datamodules.records import ALL, Dataset, ImageRecord
+from datamodules.shards.samples import is_shard
+from datamodules.shards.unpacking import unpacked_folder
 from datamodules.sources.digests import content_digests
 from datamodules.sources.downloads import ARCHIVES, fetch_dataset
 from datamodules.sources.locating import locate_features, locate_images, search_roots
@@ -80,7 +82,7 @@ def existing_path(data: str) -> Path:
 
 
 def survey_data(path: Path, cache_dir: Path, features: Path | None = None) -> LocatedData:
-    annotations = read_annotations(path)
+    annotations = read_annotations(path, cache_dir=cache_dir if features is None else None)
     notices = list(annotations.notices)
     entries = [entry for entry in annotations.entries if entry.split] or annotations.entries
     if len(entries) < len(annotations.entries):
@@ -93,6 +95,12 @@ def survey_data(path: Path, cache_dir: Path, features: Path | None = None) -> Lo
             raise UserError(f"{features}: no such file or folder of features.")
         return LocatedData(annotations, entries, locate_features(entries, root, cache_dir), notices, root, True)
     roots = search_roots(path)
+    if any(entry.packed for entry in entries):
+        folders = {
+            shard: unpacked_folder(shard, cache_dir).as_posix() for shard in annotations.files if is_shard(shard.name)
+        }
+        files = [f"{folders[entry.source]}/{entry.packed}" if entry.packed else None for entry in entries]
+        return LocatedData(annotations, entries, files, notices, roots[0], False)
     for root in roots:
         for ready_features in (False, True):
             paths = locate_features(entries, root, cache_dir) if ready_features else locate_images(entries, root)

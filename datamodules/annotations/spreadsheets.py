@@ -1,0 +1,101 @@
+"""Workbooks of Excel and LibreOffice."""
+
+from pathlib import Path
+from typing import Any
+
+lazy import python_calamine
+
+from captionrl.errors import UserError
+from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
+from datamodules.annotations.entries import (
+    Annotations,
+    Collector,
+    NotAnnotationsError,
+    first_few,
+    quote,
+    require_readable_size,
+    split_of,
+)
+from datamodules.annotations.headerless import guess_columns
+from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, is_comment
+
+SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+
+type Rows = list[tuple[int, list[str]]]  # each with the number that the spreadsheet shows
+
+
+def read_spreadsheet(path: Path, guess: bool = True) -> Annotations:
+    """The one sheet that holds captions, or one sheet for each split."""
+    sheets = _visible_sheets(path)
+    found = {name: part for name, rows in sheets.items() if (part := _read_sheet(path, name, rows))}
+    if not found and guess:
+        found = {name: part for name, rows in sheets.items() if (part := _read_without_header(path, name, rows))}
+    if not found:
+        raise NotAnnotationsError(f"{path}: no sheet has a header with the columns 'image' and 'caption'.")
+    for unread in sorted(filter(split_of, sheets.keys() - found.keys())):
+        raise UserError(f"{path}: the sheet {quote(unread)} has no captions under the header 'image' and 'caption'.")
+    whole, *others = found.values()
+    if not others:
+        return whole
+    if not all(map(split_of, found)):
+        raise UserError(
+            f"{path}: more than one sheet could hold the captions: {first_few(list(found))}. "
+            "Keep one, or name them train, val and test."
+        )
+    for name, part in found.items():
+        for entry in part.entries:
+            entry.split = entry.split or split_of(name)
+    for part in others:
+        whole.entries += part.entries
+        whole.notices += part.notices
+    return whole
+
+
+def _visible_sheets(path: Path) -> dict[str, Rows]:
+    """Those that are not empty."""
+    require_readable_size(path)
+    try:
+        with python_calamine.CalamineWorkbook.from_path(path) as workbook:
+            visible = python_calamine.SheetVisibleEnum.Visible
+            names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == visible]
+            return {name: rows for name in names if (rows := _rows(workbook.get_sheet_by_name(name)))}
+    except python_calamine.CalamineError as error:
+        raise UserError(f"{path}: cannot read this workbook ({error}). Save it again, without a password.") from error
+
+
+def _rows(sheet: Any) -> Rows:
+    """A merged cell counts in each of its rows, as when one file name spans the image's five captions."""
+    table = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in table[top + 1 : bottom + 1]:
+            if any(row) and left < len(row):
+                row[left] = table[top][left]
+    return [(number, cells) for number, cells in enumerate(table, 1) if any(cell.strip() for cell in cells)]
+
+
+def _text(cell: object) -> str:
+    return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
+
+
+def _read_sheet(path: Path, name: str, rows: Rows) -> Annotations | None:
+    collector = Collector(path, f"sheet {quote(name)}, row")
+    for index, (number, header) in enumerate(rows[:HEADER_WITHIN_LINES]):
+        try:
+            columns = find_columns(header)
+        except AmbiguousColumnsError as error:
+            raise collector.error(number, str(error)) from error
+        if columns:
+            collector.titles = tuple(title.strip() for title in header)
+            return _collect(collector, rows[index + 1 :], header, columns)
+    return None
+
+
+def _read_without_header(path: Path, name: str, rows: Rows) -> Annotations | None:
+    columns = guess_columns([cells for _, cells in rows[:HEADER_WITHIN_LINES]], needs_digits=False)
+    header = [f"column {index}" for index in range(1, len(rows[0][1]) + 1)]
+    return columns and _collect(Collector(path, f"sheet {quote(name)}, row"), rows, header, columns)
+
+
+def _collect(collector: Collector, rows: Rows, header: list[str], columns: Columns) -> Annotations | None:
+    add_rows(collector, (row for row in rows if not is_comment(row[1], columns)), header, columns)
+    return collector.finish("spreadsheet") if collector.entries else None

@@ -1,0 +1,1 @@
+"""Parquet files and WebDataset tar files, which hold their images inside."""
