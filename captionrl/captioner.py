@@ -18,9 +18,9 @@ from captionrl.errors import UserError
 from captionrl.exported import load_for_captioning
 from captionrl.features import Features, Level
 from captionrl.images.inputs import Source, as_image, is_batch
-from captionrl.networks.decoders import Decoder
 from captionrl.policies import Policy
 from captionrl.policies.explanation import Explanation, explain_captions
+from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.plugins.parts import is_users, register
 from captionrl.runtime.progress import track
 
@@ -159,14 +159,18 @@ def _member(run: Path, decoder: str | None, first: Checkpoint, first_run: Path) 
     """Another decoder for an ensemble. It must have the first one's tokens and read the same features."""
     model = load_for_captioning(run, decoder)
     member: Policy = model.require("decoder", run)
-    if isinstance(member, Decoder) and model.vocabulary != first.vocabulary:
+    if isinstance(member.tokenizer, WordTokenizer) and model.vocabulary != first.vocabulary:
         raise UserError(
             f"{run} has another vocabulary than {first_run}. "
             "An ensemble's models must be trained on the same captions, with the same min_count."
         )
-    if type(member.tokenizer).__name__ != type(first.networks["decoder"].tokenizer).__name__:
+    leader = first.networks["decoder"]
+    if (
+        type(member.tokenizer).__name__ != type(leader.tokenizer).__name__
+        or member.shapes.pieces != leader.shapes.pieces
+    ):
         raise UserError(f"{run} has another tokenizer than {first_run}. An ensemble's models must share theirs.")
-    widths = first.networks["decoder"].shapes.features
+    widths = leader.shapes.features
     same_widths = all(widths.get(level, width) == width for level, width in member.shapes.features.items())
     if not (model.encoder.fits(first.encoder) and same_widths):
         raise UserError(

@@ -16,6 +16,7 @@ from captionrl.networks.decoders import DecoderSettings, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
 from captionrl.networks.reader import ReaderSettings
 from captionrl.networks.ren import RevaluationNetwork
+from captionrl.networks.renumbering import renumbered
 from captionrl.networks.sentence import SentenceNetwork
 from captionrl.runtime.files import atomic_write, is_intact_zip
 from captionrl.runtime.plugins.parts import FROM_PYTHON, is_available, is_users, withheld
@@ -81,6 +82,14 @@ class Checkpoint:
         except (KeyError, TypeError, RuntimeError) as error:
             reason = " ".join(str(error).split())[:200]
             raise UserError(f"{path} does not fit the networks that it names: {reason}") from error
+
+    def with_vocabulary(self, vocabulary: Vocabulary, path: Path, decoder: str | None) -> Checkpoint:
+        """For networks whose tokens are the data's words."""
+        stored = self.to_dict() | {"vocabulary": asdict(vocabulary)}
+        for name, entry in stored["networks"].items():
+            entry["shapes"]["vocabulary"] = len(vocabulary)
+            entry["weights"] = renumbered(entry["weights"], self.networks[name], self.vocabulary, vocabulary)
+        return self.from_dict(stored, path, decoder)
 
     def require(self, name: str, run: Path | str) -> Any:
         if name not in self.networks:

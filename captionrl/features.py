@@ -11,6 +11,7 @@ POOLED = "pooled"  # one vector for the whole image
 GRID = "grid"  # the backbone's last stage, or an image's regions
 FINE = "fine"  # the stage before the last
 LEVELS = (POOLED, GRID, FINE)
+PIXELS = "pixels"  # the resized image, for an encoder that trains
 INPUTS, LAYOUT = "inputs", "layout"  # in place of the grids, for a pretrained model: see captionrl.pretrained.encoder
 
 

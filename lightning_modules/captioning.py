@@ -88,6 +88,9 @@ class CaptioningModule(StageModule):
         """The policy, and any copies of it."""
         return [self.policy]
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return self.policy.parameter_groups(self.settings.optimiser.lr)
+
     def caption(self, batch: Batch, settings: DecodeSettings) -> Tensor:  # (B, T)
         return decode(self.policy, batch.features, settings, self.checkpoint.networks.get("sentence_policy"))
 

@@ -5,6 +5,7 @@ from typing import Any
 import timm
 import torch
 from timm.data.config import resolve_model_data_config
+from timm.models import group_parameters
 from torch import Tensor, nn
 
 from captionrl.encoders.spec import HUB, RANDOM_WEIGHTS
@@ -30,6 +31,19 @@ class TimmBackbone(nn.Module):
             return self.model.forward_head(final, pre_logits=True), grid, fine
         *_, fine, grid = self.model(pixels)
         return grid.mean((2, 3)), grid, fine
+
+    def last_blocks(self, count: int) -> list[nn.Parameter]:
+        """Their weights, with those of any norm after them. The blocks are timm's groups for layer-wise rates."""
+        if not hasattr(self.model, "group_matcher"):
+            raise UserError("timm does not say which blocks this encoder has, so it cannot train. Choose another.")
+        groups = group_parameters(self.model, self.model.group_matcher(coarse=False))
+        weights: list[nn.Parameter] = []
+        for number in sorted(groups, reverse=True):
+            if count:
+                group = [self.model.get_parameter(name) for name in groups[number]]
+                weights += group
+                count -= any(weight.ndim > 1 for weight in group)
+        return weights
 
 
 def _depths(model: Any) -> dict[str, Any]:

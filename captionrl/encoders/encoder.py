@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from captionrl.encoders.patches import PatchStatistics
 from captionrl.encoders.spec import PATCHES, EncoderSpec
 from captionrl.errors import UserError
-from captionrl.features import FINE, GRID, POOLED
+from captionrl.features import FINE, GRID, PIXELS, POOLED
 from captionrl.images.loading import load_image
 from captionrl.runtime import allocator
 from captionrl.runtime.precision import has_bf16
@@ -64,14 +64,20 @@ class Encoder(nn.Module):
     def forward(self, pixels: Tensor) -> dict[str, Tensor]:
         """(B, H, W, 3) bytes to (B, K, D) at each level, in the half precision that the store keeps."""
         device = self.mean.device
+        pixels = pixels.to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=bool(self.spec.bf16) and has_bf16(device)):
-            pooled, grid, fine = self.backbone((pixels.to(device).movedim(-1, 1) / 255 - self.mean) / self.std)
-        return {POOLED: pooled[:, None].half(), GRID: self._vectors(grid), FINE: self._vectors(fine)}
+            levels = self.levels_of(pixels.movedim(-1, 1) / 255)
+        return {name: vectors.half() for name, vectors in (levels | {PIXELS: pixels.flatten(1, 2)}).items()}
+
+    def levels_of(self, images: Tensor) -> dict[str, Tensor]:
+        """From (B, 3, H, W) values between 0 and 1."""
+        pooled, grid, fine = self.backbone((images - self.mean) / self.std)
+        return {POOLED: pooled[:, None], GRID: self._vectors(grid), FINE: self._vectors(fine)}
 
     def _vectors(self, grid: Tensor) -> Tensor:
         if self.spec.grid_size and grid.shape[-1] > self.spec.grid_size:
             grid = F.adaptive_avg_pool2d(grid, self.spec.grid_size)
-        return grid.flatten(2).mT.half()
+        return grid.flatten(2).mT
 
     def encode(self, sources: Sequence[ImageSource]) -> Iterator[dict[str, Tensor] | UserError]:
         """Each image's (K, D) levels in order, or the error that reading it gave."""

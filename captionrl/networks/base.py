@@ -14,6 +14,8 @@ class Shapes:
 
     vocabulary: int
     features: dict[str, int]  # each level's width
+    pieces: str | None = None  # a decoder's sub-words, which are then its vocabulary
+    encoder: dict[str, Any] | None = None  # the `EncoderSpec` of a backbone that trains with its decoder
 
 
 class Network(nn.Module):

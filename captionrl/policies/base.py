@@ -61,6 +61,10 @@ class Policy(Network, ABC):
         """The policy as it is now, which training leaves alone."""
         return copy.deepcopy(self).requires_grad_(False).eval()
 
+    def parameter_groups(self, lr: float) -> list[dict[str, Any]]:
+        """For the optimiser, whose rate is `lr` unless a group has its own."""
+        return [{"params": list(self.parameters())}]
+
     def generating(self) -> AbstractContextManager[Any]:
         """Is open while captions are written, which takes each rank a different number of steps."""
         return nullcontext()

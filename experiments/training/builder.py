@@ -1,6 +1,5 @@
 """From a stage's settings to its Lightning module and its data."""
 
-import math
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,12 +13,10 @@ from captionrl.checkpoint import AUXILIARY_NETWORKS, Checkpoint
 from captionrl.decoding import DecodeSettings
 from captionrl.decoding.settings import LENGTH_LIMIT
 from captionrl.errors import UserError
-from captionrl.networks.base import Network
-from captionrl.networks.decoders import Decoder, DecoderSettings, find_decoder, make_decoder
 from captionrl.networks.embedding import EmbeddingNetwork
-from captionrl.networks.layers import calibrate
 from captionrl.policies import Policy
-from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
+from captionrl.policies.word_tokenizer import WordTokenizer
+from captionrl.pretrained.policy import PretrainedPolicy
 from captionrl.runtime.plugins.parts import is_users
 from captionrl.runtime.precision import BF16, FULL
 from datamodules.annotations.entries import count, first_few
@@ -30,6 +27,13 @@ from experiments.config.plan import START_FROM, Stage
 from experiments.config.schema import EmbeddingConfig, RlConfig, XeConfig
 from experiments.evaluation.held_out import seen_by
 from experiments.training.launch import rank_shard
+from experiments.training.new_policy import (
+    check_new_policy,
+    levels_of_new_policy,
+    new_policy,
+    some_captions,
+    with_feature_statistics,
+)
 from lightning_modules.base import StageModule
 from lightning_modules.embedding import EmbeddingModule
 from lightning_modules.rl.module import RlModule
@@ -38,15 +42,12 @@ from rewards.as_metrics import RewardMetrics, RewardTerm
 from rewards.mix import RewardMix
 from rewards.registry import RewardSettings, make_rewards
 
-CALIBRATION_IMAGES = 128
-LENGTH_IMAGES = 2000  # whose captions set the length limit of a policy with its own tokenizer
-
 
 def levels_needed(stage: Stage) -> list[str]:
     """The image features that a stage reads, as far as that is known before its inputs are trained."""
     config = stage.config
     if isinstance(config, XeConfig):
-        return [] if config.start_from else list(find_decoder(config.decoder.use).levels)
+        return [] if config.start_from else levels_of_new_policy(config.decoder)
     if isinstance(config, EmbeddingConfig):
         return list(AUXILIARY_NETWORKS[config.network].levels)
     assert isinstance(config, RlConfig)
@@ -74,7 +75,7 @@ class Builder:
         assert isinstance(config, EmbeddingConfig)
         datamodule = self.datamodule(levels_needed(self.stage))
         network = AUXILIARY_NETWORKS[config.network](config.reader, datamodule.shapes)
-        model = self._model({config.network: _with_feature_statistics(network, datamodule)})
+        model = self._model({config.network: with_feature_statistics(network, datamodule)})
         return EmbeddingModule(model, config), datamodule
 
     def _xe(self, config: XeConfig, measured_levels: Sequence[str]) -> tuple[XeModule, CaptionDataModule]:
@@ -82,31 +83,17 @@ class Builder:
             decoder = self.input(START_FROM).require("decoder", config.start_from)
             datamodule = self.datamodule([*decoder.levels, *measured_levels])
         else:
+            check_new_policy(config.decoder, self.data)
             datamodule = self.datamodule([*levels_needed(self.stage), *measured_levels])
-            decoder = _with_feature_statistics(
-                make_decoder(config.decoder.use, self._decoder_settings(config), datamodule.shapes), datamodule
-            )
-            decoder.start_at_frequencies(self.data.corpus.word_counts(datamodule.splits["train"]))
-        texts = [
-            text
-            for image in _evenly_spaced_images(datamodule, LENGTH_IMAGES)
-            for text in self.data.images[image].captions
-        ]
-        length = min(LENGTH_LIMIT, decoder.tokenizer.usual_length(texts, self.data.corpus.max_length))
-        decode = config.decoding(length, whole_words=self._has_whole_words(decoder))
+            decoder = new_policy(config, datamodule)
+        decode = config.decoding(self._usual_length(decoder, datamodule), whole_words=self._has_whole_words(decoder))
         return XeModule(self._model({"decoder": decoder}, decode), config), datamodule
 
-    def _has_whole_words(self, policy: Policy) -> bool:
-        return isinstance(policy, Decoder) and not self.data.corpus.vocabulary.by_character
+    def _usual_length(self, policy: Policy, datamodule: CaptionDataModule) -> int:
+        return min(LENGTH_LIMIT, policy.tokenizer.usual_length(some_captions(datamodule), self.data.corpus.max_length))
 
-    def _decoder_settings(self, config: XeConfig) -> DecoderSettings:
-        """A pretrained model's also name its base model, which a checkpoint does not hold."""
-        if config.decoder.use != PRETRAINED:
-            return config.decoder
-        spec, rank = self.data.encoder, config.lora.rank if config.lora else 0
-        alpha = config.lora.alpha if config.lora and config.lora.alpha is not None else 2 * rank
-        base = {"model": spec.name, "revision": spec.weights_digest, "prompt": spec.prompt, "fast": spec.fast}
-        return replace(config.decoder, options=base | {"lora_rank": rank, "lora_alpha": alpha})
+    def _has_whole_words(self, policy: Policy) -> bool:
+        return isinstance(policy.tokenizer, WordTokenizer) and not self.data.corpus.vocabulary.by_character
 
     def _rl(self, config: RlConfig, measured_levels: Sequence[str]) -> tuple[RlModule, CaptionDataModule]:
         start = self.input(START_FROM)
@@ -123,12 +110,15 @@ class Builder:
             if earlier is not None and earlier.settings == sizes:  # the earlier stage's network goes on learning
                 networks[name] = earlier
                 continue
-            networks[name] = _with_feature_statistics(AUXILIARY_NETWORKS[name](sizes, shapes), datamodule)
+            networks[name] = with_feature_statistics(AUXILIARY_NETWORKS[name](sizes, shapes), datamodule)
             if name == "sentence_policy":
                 networks[name].start_neutral()
         assert start.decode is not None
         beta = config.sentence_policy.beta if config.sentence_policy else 1.0
-        decode = config.decoding(start.decode.max_length, beta, self._has_whole_words(decoder))
+        length = start.decode.max_length
+        if start.seen and not start.seen.splits["train"] >= self.data.seen.splits["train"]:
+            length = max(length or 1, self._usual_length(decoder, datamodule))  # new images' captions may be longer
+        decode = config.decoding(length, beta, self._has_whole_words(decoder))
         module = RlModule(self._model(networks, decode), config)
         module.use_data(datamodule, rewards)
         return module, datamodule
@@ -179,10 +169,12 @@ class Builder:
         decoder = own_decoder(self.stage) if role == START_FROM else None
         key = "decoder" if isinstance(self.stage.config, XeConfig) else "start_decoder"
         model = Checkpoint.load(self.inputs[role], decoder, key)
-        has_own_tokens = role == START_FROM and not isinstance(model.networks.get("decoder"), Decoder | None)
-        if model.vocabulary != self.data.corpus.vocabulary and not has_own_tokens:
-            had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
-            raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
+        if model.vocabulary != (vocabulary := self.data.corpus.vocabulary):
+            if role != START_FROM:
+                had = f"data={model.config['data']} min_count={model.config['min_count'] or 'null'}"
+                raise UserError(f"{self.inputs[role]} has another vocabulary. It was trained with {had}.")
+            if isinstance(model.require("decoder", self.inputs[role]).tokenizer, WordTokenizer):
+                model = model.with_vocabulary(vocabulary, self.inputs[role], decoder)
         self._refuse_leak(self.inputs[role])
         reads_images = any(network.levels for network in model.networks.values())
         if reads_images and not model.encoder.fits(self.data.spec):
@@ -214,15 +206,3 @@ def own_decoder(stage: Stage) -> str | None:
         if isinstance(config, XeConfig) and is_users(config.decoder.use):
             return config.decoder.use
     return None
-
-
-def _with_feature_statistics(network: Network, datamodule: CaptionDataModule) -> Any:
-    """A new network standardises its features by the mean and the spread of some training images."""
-    images = _evenly_spaced_images(datamodule, CALIBRATION_IMAGES)
-    calibrate(network, {level: datamodule.reader.levels[level].read(images) for level in network.levels})
-    return network
-
-
-def _evenly_spaced_images(datamodule: CaptionDataModule, at_most: int) -> Sequence[int]:
-    images = datamodule.splits["train"]
-    return images[:: math.ceil(len(images) / at_most)]

@@ -11,6 +11,7 @@ from captionrl.metrics.corpus import Corpus as ScoredCorpus
 from captionrl.metrics.modules import ImageValues
 from captionrl.metrics.user_metrics import UserMetric
 from captionrl.networks.decoders import find_decoder, make_decoder
+from captionrl.networks.renumbering import renumbered
 from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.files import atomic_write
 from captionrl.runtime.plugins.code_digest import Code, SourceTree
@@ -41,16 +42,25 @@ from rewards.credit.regularisers import Regularisers
 from rewards.mix import Rewards
 
 MEASURES_REWARDS = "a reward among the metrics"
+NAMED_START = "a start from a checkpoint, which may have another vocabulary"
 
 # All that these name counts too. Add a class here only if no code that counts names it, annotations aside.
 ROOTS = (Builder, CaptionDataModule, Corpus, Vocabulary, LevelReader, ImageFiles, BestModel)
-_CAPTIONING = (CaptioningModule, find_decoder, make_decoder, ScoredCorpus, Builder._has_whole_words)
+_CAPTIONING = (
+    CaptioningModule,
+    find_decoder,
+    make_decoder,
+    ScoredCorpus,
+    Builder._has_whole_words,
+    Builder._usual_length,
+)
 # These count for the stages with this class of settings, or with this setting switched on, and for no others.
 ONLY_WITH: dict[type | str, tuple[Any, ...]] = {
     XeConfig: (XeConfig, XeModule, Builder._xe, *_CAPTIONING),
     RlConfig: (RlConfig, RlModule, Builder._rl, Builder.rewards, Builder._make_rewards, Rewards, *_CAPTIONING),
     EmbeddingConfig: (EmbeddingConfig, EmbeddingModule),
     PRETRAINED: (PretrainedPolicy,),
+    NAMED_START: (renumbered,),
     MEASURES_REWARDS: (Builder._reward_metrics, Builder._make_rewards, RewardMetrics, Rewards),
     "weight_averaging": (WeightAveraging,),
     "sentence_policy": (SentencePolicyCredit,),

@@ -23,7 +23,7 @@ from experiments.config.schema import CaptionerConfig, EmbeddingConfig, RlConfig
 from experiments.config.stored import NO_EFFECT_IN_TRAINER
 from experiments.training.builder import own_decoder
 from experiments.training.launch import TRAINER_DEFAULTS
-from experiments.training.stage_code import MEASURES_REWARDS, code_used_by, stage_code
+from experiments.training.stage_code import MEASURES_REWARDS, NAMED_START, code_used_by, stage_code
 from rewards.registry import REWARDS, RewardSettings
 
 # These say where and how fast a stage runs. The data and the inputs count by their contents instead of their names.
@@ -134,6 +134,8 @@ def _names(stage: Stage) -> frozenset[str]:
         names.update(word.strip() for text in texts if isinstance(text, str) for word in text.split(","))
     if not isinstance(config, EmbeddingConfig):
         names.add(_decoder(stage))
+    if isinstance(stage.inputs.get(START_FROM), Path):
+        names.add(NAMED_START)
     return frozenset(names)
 
 

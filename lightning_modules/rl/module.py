@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from captionrl.checkpoint import Checkpoint, read_checkpoint
 from captionrl.decoding import DecodeSettings
 from captionrl.errors import UserError
+from captionrl.networks.renumbering import renumbered
 from captionrl.policies import Policy
+from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.plugins.parts import is_available
+from captionrl.text.vocabulary import Vocabulary
 from datamodules.batch import Batch
 from datamodules.datamodule import CaptionDataModule
 from lightning_modules.base import StepOutput
@@ -136,7 +139,7 @@ class RlModule(CaptioningModule):
     def parameter_groups(self) -> list[dict[str, Any]]:
         of_credit = [group for part in self.credit.parts for group in part.parameter_groups()]
         of_user = [weight for weight in self.user_modules.parameters() if weight.requires_grad]
-        return [{"params": list(self.policy.parameters())}, *of_credit, *[{"params": of_user}] * bool(of_user)]
+        return [*super().parameter_groups(), *of_credit, *[{"params": of_user}] * bool(of_user)]
 
     def _collect_user_modules(self) -> nn.ModuleList:
         """A user's parts that are Modules. As submodules they move to the device, train, and are saved for a resume."""
@@ -179,7 +182,10 @@ class RlModule(CaptioningModule):
     def _restore_starting_policy(self, frozen: Policy) -> None:
         """A loaded module has trained weights, and KL and the frozen baseline compare with the stage's start."""
         start = read_checkpoint(Path(self.checkpoint.config["inputs"]["start_from"]))
-        frozen.load_state_dict(start["networks"]["decoder"]["weights"])
+        weights, vocabulary = start["networks"]["decoder"]["weights"], Vocabulary(**start["vocabulary"])
+        if isinstance(frozen.tokenizer, WordTokenizer):
+            weights = renumbered(weights, frozen, vocabulary, self.checkpoint.vocabulary)
+        frozen.load_state_dict(weights)
 
     def setup(self, stage: str) -> None:
         if self.objective.epochs > 1 and self.trainer.accumulate_grad_batches > 1:

@@ -12,11 +12,12 @@ from captionrl.networks.decoders.lstm import CnnRnn, FedLstm
 from captionrl.networks.decoders.show_attend import SoftAttention
 from captionrl.networks.decoders.topdown import Haf, TopDown
 from captionrl.networks.decoders.transformer import Transformer
+from captionrl.networks.decoders.tuned_encoder import TunedEncoderPolicy
 from captionrl.policies import Policy, Step, Tokenizer
 from captionrl.pretrained.policy import PRETRAINED, PretrainedPolicy
 from captionrl.runtime.plugins.parts import blamed, find_part, given_values, is_users, part_name
 
-__all__ = ["DECODERS", "Decoder", "DecoderSettings", "Step", "find_decoder", "make_decoder"]
+__all__ = ["DECODERS", "Decoder", "DecoderSettings", "Step", "TunedEncoderPolicy", "find_decoder", "make_decoder"]
 
 DECODERS: dict[str, type[Decoder]] = {
     "cnn-rnn": CnnRnn,
@@ -44,9 +45,12 @@ def find_decoder(use: str) -> type[Policy]:
 
 def make_decoder(use: str, settings: DecoderSettings, shapes: Shapes) -> Policy:
     with blamed(f"Making the decoder {part_name(use)}") if is_users(use) else nullcontext():
-        policy = find_decoder(use)(settings, shapes, **given_values(settings.options))
+        kind, options = find_decoder(use), given_values(settings.options)
+        policy = (
+            TunedEncoderPolicy(settings, shapes, kind, options) if shapes.encoder else kind(settings, shapes, **options)
+        )
     if not isinstance(getattr(policy, "tokenizer", None), Tokenizer):
         raise UserError(f"{part_name(use)} needs a `tokenizer`, of a subclass of captionrl.policies.Tokenizer.")
-    if not isinstance(policy, Decoder) and policy.tokenizer.padding >= 0:  # it would be left out of the gradient
+    if not issubclass(kind, Decoder) and policy.tokenizer.padding >= 0:  # it would be left out of the gradient
         raise UserError(f"The padding of {part_name(use)}'s tokenizer must not be one of its tokens. Leave it at -1.")
     return policy

@@ -17,6 +17,7 @@ from captionrl.networks.stepwise import StepEmbedding, shared_weight_gradients
 from captionrl.networks.word_head import WordHead
 from captionrl.policies import SOFTMAX, Distribution, Policy, Samples
 from captionrl.policies.sampling import common_uniforms, draw, padded_samples, unroll, unroll_fixed
+from captionrl.policies.subword_tokenizer import FEWEST_PIECES, SubwordTokenizer
 from captionrl.policies.word_tokenizer import WordTokenizer
 from captionrl.runtime.cuda_graphs import replayed
 from captionrl.runtime.settings import require_range
@@ -37,11 +38,18 @@ class DecoderSettings:
     deep_output: bool = False  # topdown and haf: words are also predicted from the last word and the contexts
     layers: int = 3  # transformer
     heads: int = 4
+    subwords: int | None = None  # write with at most this many pieces of words, so that rare words are not lost
+    keep_case: bool = False  # and punctuation; this switches sub-words on
+    encoder_blocks: int = 0  # the encoder's last blocks that train too
+    encoder_lr_factor: float = 0.1  # their rate, as a share of optimiser.lr
+    augment: bool = True  # if they train, crop each image at random and vary its light
     options: dict[str, Any] = field(default_factory=dict)  # other keys, for the __init__ of a user's class
 
     def __post_init__(self) -> None:
         require_range(self, "width", "attention_width", "layers", "heads", low=1)
         require_range(self, "dropout", "feature_dropout", low=0, high=0.99)
+        require_range(self, "subwords", low=FEWEST_PIECES, high=1_000_000)
+        require_range(self, "encoder_blocks", "encoder_lr_factor", low=0)
 
 
 class Decoder(Policy, ABC):
@@ -52,7 +60,8 @@ class Decoder(Policy, ABC):
 
     def __init__(self, settings: DecoderSettings, shapes: Shapes) -> None:
         super().__init__(settings, shapes)
-        self.tokenizer = WordTokenizer(shapes.vocabulary)
+        pieces = shapes.pieces
+        self.tokenizer = SubwordTokenizer(pieces, settings.keep_case) if pieces else WordTokenizer(shapes.vocabulary)
         self.embedding = StepEmbedding(shapes.vocabulary, settings.width)
         self.dropout = Dropout(settings.dropout)
         self.head = WordHead(settings.width, shapes.vocabulary)
@@ -67,8 +76,11 @@ class Decoder(Policy, ABC):
 
     @property
     def is_capturable(self) -> bool:
-        """A user's step may read values or keep records, which a CUDA graph would not repeat."""
-        return type(self).__module__.startswith(f"{__package__}.")
+        """A user's step may read values or keep records, which a CUDA graph would not repeat.
+
+        A graph also passes no gradient back to its features, which an encoder that trains would need.
+        """
+        return type(self).__module__.startswith(f"{__package__}.") and not self.settings.encoder_blocks
 
     def first_rows(self, state: State, count: int, device: torch.device) -> State:
         return first(state, count)

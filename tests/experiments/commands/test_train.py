@@ -226,7 +226,7 @@ def test_where_keys_apply():
         ("rl-scst rewards.cider=null", "needs a reward"),
         ("rl-scst start_from=rl-scst", "needs itself"),
         ("rl-scst start_from=pretrain-sn", "holds no decoder"),
-        ("rl-scst rl-scst.min_count=20", "another vocabulary"),
+        ("rl-mlpr rl-mlpr.min_count=20", "another vocabulary"),
         ("rl-scst rl-scst.image_size=32", "trained on other features"),
     ],
 )

@@ -1,0 +1,84 @@
+"""A decoder together with its encoder, whose last blocks train. It reads stored pixels in place of stored features."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from captionrl.encoders import Encoder, EncoderSpec
+from captionrl.errors import UserError
+from captionrl.features import PIXELS, Features, Level
+from captionrl.images.augmentation import augmented
+from captionrl.networks.base import Shapes
+from captionrl.networks.decoders.base import DecoderSettings
+from captionrl.networks.rows import ActiveCaptions
+from captionrl.policies import SOFTMAX, Distribution, Policy, Samples, Step
+
+
+class TunedEncoderPolicy(Policy):
+    """Its state holds the whole backbone, so loading it needs no other file."""
+
+    levels = (PIXELS,)
+
+    def __init__(self, settings: DecoderSettings, shapes: Shapes, kind: type[Policy], options: dict[str, Any]) -> None:
+        super().__init__(settings, shapes)
+        assert shapes.encoder is not None
+        self.encoder = Encoder(EncoderSpec(**shapes.encoder))
+        backbone: Any = self.encoder.backbone
+        for weight in backbone.last_blocks(settings.encoder_blocks):
+            weight.requires_grad_(True)
+        example = self.encoder(torch.zeros(1, self.encoder.size, self.encoder.size, 3, dtype=torch.uint8))
+        widths = {level: example[level].shape[2] for level in kind.levels}
+        if not widths:
+            raise UserError(f"{kind.__name__} reads no level of the image, so its encoder cannot train.")
+        self.decoder = kind(settings, replace(shapes, features=widths), **options)
+        self.tokenizer = self.decoder.tokenizer
+
+    def train(self, mode: bool = True) -> Self:
+        """BatchNorm keeps its statistics, so that an image's features do not depend on its batch or rank."""
+        super().train(mode)
+        self.encoder.eval()
+        return self
+
+    def parameter_groups(self, lr: float) -> list[dict[str, Any]]:
+        tuned = [weight for weight in self.encoder.parameters() if weight.requires_grad]
+        return [*self.decoder.parameter_groups(lr), {"params": tuned, "lr": lr * self.settings.encoder_lr_factor}]
+
+    def decoder_features(self, features: Features) -> Features:
+        images = features[PIXELS].vectors.unflatten(1, (self.encoder.size, -1)).movedim(-1, 1).float() / 255
+        levels = self.encoder.levels_of(augmented(images) if self.training and self.settings.augment else images)
+        # DDP waits for a gradient of each weight, also of those that only an unused level depends on.
+        zero = sum(0 * vectors[0, 0, 0] for name, vectors in levels.items() if name not in self.decoder.levels)
+        return {name: Level(levels[name] + zero) for name in self.decoder.levels}
+
+    def encode(self, features: Features) -> Any:
+        return self.decoder.encode(self.decoder_features(features))
+
+    def start(self, memory: Any, rows: ActiveCaptions) -> Any:
+        return self.decoder.start(memory, rows)
+
+    def step(self, memory: Any, rows: ActiveCaptions, tokens: Tensor, state: Any) -> Step:
+        return self.decoder.step(memory, rows, tokens, state)
+
+    def logits(self, output: Tensor) -> Tensor:
+        return self.decoder.logits(output)
+
+    def reorder(self, state: Any, index: Tensor) -> Any:
+        return self.decoder.reorder(state, index)
+
+    def start_at_frequencies(self, word_counts: Tensor) -> None:
+        self.decoder.start_at_frequencies(word_counts)
+
+    def sample(
+        self, features: Features, per_image: int, max_length: int, distribution: Distribution = SOFTMAX
+    ) -> Samples:
+        return self.decoder.sample(self.decoder_features(features), per_image, max_length, distribution)
+
+    def score(self, features: Features, captions: Tensor, distribution: Distribution = SOFTMAX) -> Tensor:
+        return self.decoder.score(self.decoder_features(features), captions, distribution)
+
+    def score_references(
+        self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
+    ) -> Tensor:
+        return self.decoder.score_references(self.decoder_features(features), captions, smoothing, scheduled_sampling)
