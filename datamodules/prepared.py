@@ -11,12 +11,14 @@ from captionrl.errors import unknown
 from captionrl.images.seen import SeenImages
 from captionrl.pretrained.loading import current_revision, locate
 from captionrl.runtime.files import value_digest
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.precision import AUTO, BF16, FULL, has_bf16
 from captionrl.runtime.settings import require_range
 from datamodules.annotations.entries import count, first_few
 from datamodules.corpus import Corpus
 from datamodules.features.store import FeatureStore
 from datamodules.records import ImageFiles
+from datamodules.shards.unpacking import IN_USE_FILE, UNPACKED
 from datamodules.sources.dataset import DEFAULT_CACHE_DIR, DEFAULT_SCENE_COUNT, existing_path, load_dataset
 from datamodules.sources.downloads import ARCHIVES
 from datamodules.sources.scenes import SCENES, write_scenes
@@ -64,6 +66,8 @@ class PreparedData:
         source = str(write_scenes(self.cache_dir, settings.scene_count)) if settings.data == SCENES else settings.data
         dataset = load_dataset(source, self.cache_dir, Path(settings.features) if settings.features else None, scored)
         self.dataset = dataset
+        is_unpacked = dataset.images[0].path.is_relative_to(self.cache_dir.absolute() / UNPACKED)
+        self._mark = InUse(self.cache_dir / UNPACKED / IN_USE_FILE) if is_unpacked else None
         self.images, self.digests, self.notices = dataset.images, dataset.digests, dataset.notices
         if dataset.ready_features:
             # One file may hold many images. Each set of files has its own store, since widths differ between them.

@@ -17,7 +17,7 @@ from captionrl.errors import UserError
 from datamodules.datamodule import CaptionDataModule
 from experiments.config.keys import plain_value, python_keys
 from experiments.config.plan import plan
-from experiments.training.finding import find_run
+from experiments.runs.finding import find_run
 from experiments.training.folders import kept_start
 from experiments.training.launch import leaving_the_process_alone
 from experiments.training.runner import Outcome, Runner

@@ -25,6 +25,7 @@ from datamodules.annotations.entries import SPLIT_WORDS, Entry, count, first_few
 from datamodules.records import ImageFiles, ImageRecord
 from experiments.evaluation.predictions import ImageFinder, match_predictions
 from experiments.tables import csv_bytes
+lazy from datamodules.sources.dataset import possible_splits
 lazy from experiments.evaluation.clip_scores import (  # text-only metrics should not wait for these slow imports
     ClipScorer,
     find_image_files,
@@ -73,6 +74,7 @@ def score_files(
         finder = ImageFinder(records, annotations.entries)
         matched = match_predictions(Path(predictions_path), finder, subset)
         captions = matched.captions
+        _add_drawn_split(Path(references_path), annotations.entries, records, captions, subset)
         chosen, notes = _choose_images(records, captions, split)
         notes = annotations.notices + matched.notes + notes
         if subset:
@@ -143,6 +145,26 @@ def _scorer(
         return scores
 
     return score
+
+
+def _add_drawn_split(
+    source: Path,
+    entries: list[Entry],
+    records: list[ImageRecord],
+    predicted: Collection[int | str],
+    subset: bool,
+) -> None:
+    """If the predictions are for exactly a split that training draws from this data, the records get those splits."""
+    splits = {record.split for record in records if record.id in predicted}
+    is_whole = all(record.id in predicted for record in records if record.split in splits)
+    if is_whole or subset or not splits <= {"", "train", "val"}:
+        return
+    for drawn in possible_splits(source, entries):
+        names = {name for record, name in zip(records, drawn, strict=True) if record.id in predicted}
+        if len(names) == 1 and drawn.count(*names) == len(predicted):
+            for record, name in zip(records, drawn, strict=True):
+                record.split = name
+            return
 
 
 def _choose_images(

@@ -93,7 +93,7 @@ def _read_sheet(path: Path, name: str, rows: Rows) -> Annotations | None:
 def _read_without_header(path: Path, name: str, rows: Rows) -> Annotations | None:
     columns = guess_columns([cells for _, cells in rows[:HEADER_WITHIN_LINES]], needs_digits=False)
     header = [f"column {index}" for index in range(1, len(rows[0][1]) + 1)]
-    return columns and _collect(Collector(path, f"sheet {quote(name)}, row"), rows, header, columns)
+    return _collect(Collector(path, f"sheet {quote(name)}, row"), rows, header, columns) if columns else None
 
 
 def _collect(collector: Collector, rows: Rows, header: list[str], columns: Columns) -> Annotations | None:

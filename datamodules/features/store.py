@@ -18,6 +18,7 @@ from captionrl.encoders import EncoderSpec
 from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS, check_format
 from captionrl.runtime.files import value_digest, write_json
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.progress import notice
 from datamodules.features.store_level import SUFFIXES, SUMMED, VALUE, StoredLevel
 from datamodules.features.store_reader import LevelReader, damaged_in_use
@@ -29,6 +30,7 @@ class FeatureStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._levels: dict[str, StoredLevel] = {}
+        self._marks: dict[str, InUse] = {}
 
     @classmethod
     def for_encoder(cls, cache_dir: Path, spec: EncoderSpec) -> FeatureStore:
@@ -81,6 +83,7 @@ class FeatureStore:
                     stored.append(
                         {key: np.ascontiguousarray(vectors.cpu().numpy(), VALUE) for key, vectors in new.items()}
                     )
+                self._mark_in_use(stored)
 
     def _level(self, level: str, wanted: Collection[str] | None = None) -> StoredLevel | None:
         """The level as it is on disk now. Checks the `wanted` images, or all if None, and drops damaged ones."""
@@ -94,6 +97,7 @@ class FeatureStore:
                     _load_or_repair(stored)
             except OSError:  # a read-only store cannot record a check, so each process checks only what it uses
                 _report_damage(stored, stored.load_unchecked())
+        self._mark_in_use(stored)
         _report_damage(stored, stored.check(stored.rows if wanted is None else wanted))
         return stored
 
@@ -113,6 +117,10 @@ class FeatureStore:
         if level not in self._levels or self._levels[level].width != width:
             self._levels[level] = StoredLevel(self.folder, level, width)
         return self._levels[level]
+
+    def _mark_in_use(self, stored: StoredLevel) -> None:
+        if stored.vectors.name not in self._marks and stored.vectors.exists():
+            self._marks[stored.vectors.name] = InUse(stored.vectors)
 
     def _delete_levels(self) -> None:
         """For a missing or damaged store.json: without it, we cannot know which transform made the vectors."""

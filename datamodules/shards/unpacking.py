@@ -13,12 +13,14 @@ from filelock import FileLock, Timeout
 
 from captionrl.errors import UserError
 from captionrl.runtime.files import value_digest
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.progress import notice, readable_size, track
 from datamodules.cache_files import read_cached_json, stamp_of, write_cached
 from datamodules.shards.samples import Sample, read_samples
 
 UNPACKED = "unpacked"  # in the cache
 SAMPLES_FILE = "samples.cache"  # written last, and checked against its checksum
+IN_USE_FILE = "in-use"  # one for all shards, since a mark on each could pass the limit on open files
 SOURCE_FILE = "source"  # the shard's path, by which `captionrl clean` knows whose images these are
 
 
@@ -37,6 +39,8 @@ def samples_of(shards: Sequence[Path], cache_dir: Path | None) -> Iterator[list[
     lacking = [shard for shard in shards if not (folders[shard] / SAMPLES_FILE).exists()]
     if lacking:
         _require_space(lacking, cache_dir / UNPACKED)
+        (cache_dir / UNPACKED / IN_USE_FILE).touch()
+    _mark = InUse(cache_dir / UNPACKED / IN_USE_FILE)
     # Ranks share the work: each passes over the shards that another is unpacking, and waits for them below.
     for shard in track(lacking, "Unpacking shards", len(lacking), quiet=len(lacking) < 2):
         with suppress(Timeout):

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from datamodules.shards.unpacking import unpacked_folder
 from datamodules.sources.digests import content_digests
 from datamodules.sources.downloads import ARCHIVES, fetch_dataset
 from datamodules.sources.locating import locate_features, locate_images, search_roots
-from datamodules.sources.splits import complete_splits
+from datamodules.sources.splits import complete_splits, draw_splits, missing_splits
 
 DEFAULT_CACHE_DIR = "~/.cache/captionrl"
 DEFAULT_SCENE_COUNT = 1000
@@ -65,6 +67,22 @@ def load_dataset(data: str, cache_dir: Path, features: Path | None = None, score
         images = [ImageRecord(e.id, path, e.captions, e.split) for e, path in zip(entries, paths, strict=True)]
     names, files = [entry.name for entry in entries], survey.annotations.sources
     return Dataset(images, digests, contents, names, given, files, notices, survey.ready_features)
+
+
+def possible_splits(path: Path, entries: list[Entry]) -> Iterator[list[str]]:
+    """The splits that training would give the entries: by their names alone, and then as their files would change that.
+
+    Files count where there are copies of a photo, missing images, or folders that are named for splits.
+    """
+    given = [entry.split for entry in entries]
+    if not missing_splits(given):
+        return
+    yield draw_splits([entry.name for entry in entries], given, [entry.packed or entry.id for entry in entries])
+    with suppress(UserError):
+        if not any(entry.packed for entry in entries):
+            dataset = load_dataset(str(path), Path(DEFAULT_CACHE_DIR).expanduser())
+            splits = {image.id: image.split for image in dataset.images}
+            yield [splits.get(entry.id, "") for entry in entries]
 
 
 def photo_ids(entries: list[Entry], paths: list[Path], digests: list[str]) -> list[str]:

@@ -43,6 +43,7 @@ class StudyRecord:
     rows: list[RowRecord]
     resolution: float | None = None  # up to which seeds were added
     command: str | None = None
+    stages: list[str] = field(default_factory=list)  # the keys of all that it needs, also before a row has begun
 
     @classmethod
     def of(cls, design: Design, failures: Mapping[Task, str]) -> StudyRecord:
@@ -52,7 +53,8 @@ class StudyRecord:
             rows.append(
                 RowRecord(name, runs, design.controls(name), study.rows[name].published, study.rows[name].sweep)
             )
-        return cls(study.title, study.source, study.split, rows, study.precision.resolution, study.command)
+        resolution = study.precision.resolution
+        return cls(study.title, study.source, study.split, rows, resolution, study.command, list(design.tasks))
 
     def save(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, {"format": FORMAT_VERSIONS["study"], **asdict(self)})

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from captionrl.errors import UserError
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.progress import notice
 from datamodules.annotations.entries import count
 from experiments.ablation.command import describe_plan
 from experiments.ablation.design import Design
-from experiments.ablation.record import StudyRecord
+from experiments.ablation.record import RECORD_FILE, StudyRecord
 from experiments.ablation.scheduler import Scheduler
 from experiments.ablation.slots import Slot
 from experiments.report.command import report_study
@@ -32,12 +33,14 @@ def run_study(design: Design, slots: list[Slot]) -> FinishedStudy | None:
     notice(f"The logs and the report go to {design.folder}")
     while True:
         StudyRecord.of(design, {}).save(design.folder)
+        _mark = InUse(design.folder / RECORD_FILE)
         scheduler = Scheduler(design, slots)
         if not scheduler.run(wait_for_others="SLURM_ARRAY_TASK_ID" not in os.environ):
             notice("Other tasks are training the stages that are left. The last to finish writes the report.")
             return None
         record = StudyRecord.of(design, scheduler.failures)
         record.save(design.folder)
+        _mark = InUse(design.folder / RECORD_FILE)  # a new file
         results = report_study(design, record)
         if scheduler.failures or not _needs_another_seed(design, results):
             return FinishedStudy(design.folder, record, results)

@@ -11,31 +11,35 @@ from captionrl.errors import UserError
 from captionrl.runtime.allocator import keep_freed_memory
 from captionrl.runtime.progress import notice
 from experiments.cli.console import paths_and_keys, show, working
-from experiments.training.finding import RUNS_DIR, find_run, name_run
+from experiments.runs.finding import RUNS_DIR, find_run, name_run
 from experiments.training.supervision import supervised
 lazy from captionrl.images.attention_picture import draw_explanation
-lazy from captionrl.images.loading import find_images
+lazy from captionrl.images.loading import find_images, is_image_name
 lazy from captionrl.metrics.scores import parse_metrics
 lazy from datamodules.sources.dataset import DEFAULT_CACHE_DIR
+lazy from datamodules.sources.image_lists import is_image_list
 lazy from datamodules.sources.summary import summarise
 lazy from experiments.ablation.command import describe_plan, features_left, plan_as_json, prepare_study
 lazy from experiments.ablation.power import describe_power, estimate_power
 lazy from experiments.ablation.running import run_study
 lazy from experiments.cli.dashboard import save_dashboard
 lazy from experiments.cli.summaries import comparison_table, score_table, search_summary, training_summary
-lazy from experiments.config.keys import parse_arguments
+lazy from experiments.config.keys import apply, parse_arguments
 lazy from experiments.config.plan import plan
 lazy from experiments.evaluation import split_scores
 lazy from experiments.evaluation.agreement import measure_agreement
 lazy from experiments.evaluation.inference import load_captioner
+lazy from experiments.evaluation.submission import caption_list
 lazy from experiments.exporting.command import export_run
 lazy from experiments.report.command import report_runs
 lazy from experiments.report.exports import as_json_value, as_text
+lazy from experiments.runs.cleaning import CleanKeys, find_removable
+lazy from experiments.runs.listing import list_runs, runs_table
+lazy from experiments.runs.removal import describe_cleaning
 lazy from experiments.scoring import score_files, write_per_image
 lazy from experiments.search import search_settings
 lazy from experiments.tables import table
 lazy from experiments.training.folders import kept_start
-lazy from experiments.training.listing import list_runs, runs_table
 lazy from experiments.training.preview import describe_preview, preview
 lazy from experiments.training.runner import Runner
 
@@ -174,6 +178,28 @@ def name(run: Run, name: Annotated[str, typer.Argument(show_default=False)]) -> 
 
 
 @app.command()
+def clean(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="RUN", help="Only these stages or studies; or any KEY=VALUE.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove them. Without it, they are only listed.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Free disk space. Lists stopped runs and unused caches, and with older_than=DAYS all old runs without a name."""
+    with working():
+        named, overrides = paths_and_keys(arguments or [], wanted=None)
+        found = find_removable(named, apply(CleanKeys, overrides))
+        for each in found if yes else ():
+            if not each.kept_because:
+                each.remove()
+    rows = [
+        {"path": str(each.path), "kind": each.kind, "bytes": each.bytes, "kept_because": each.kept_because or None}
+        for each in found
+    ]
+    show({"removed": yes, "folders": rows} if as_json else describe_cleaning(found, yes))
+
+
+@app.command()
 def prepare(keys: Keys = None) -> None:
     """Download, check and extract the data. The features are those that recipe=NAME needs (rl-mlpr by default)."""
     with working():
@@ -204,13 +230,28 @@ def evaluate(run: Run, keys: Keys = None, as_json: Json = False) -> None:
 @app.command()
 def caption(
     run: Run,
-    arguments: Annotated[list[str], typer.Argument(metavar="PATH", help="Images or folders, and any KEY=VALUE.")],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH", help="Images or folders, or a .json or .txt list of images; and any KEY=VALUE."),
+    ],
     every: Annotated[bool, typer.Option("--all", help="Print each caption of diverse beams or minimum risk.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="For a list: the results file.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Caption images. One that cannot be read is named, and the others are still printed."""
+    """Caption images. One that cannot be read is named, and the others are still printed.
+
+    For a list of images, such as COCO's image_info_test2014.json, it writes the file that the test server asks for.
+    """
+    paths, overrides = paths_and_keys(arguments)
+    if is_image_list(paths[0]) and not any(is_image_name(path.name) for path in paths):
+        if every:
+            raise UserError("A results file holds one caption for each image. Leave out --all.")
+        with working():
+            written = caption_list(find_run(run), paths, overrides, output)
+        return show({"results": str(written.absolute())} if as_json else f"The captions are in {written}")
+    if output:
+        raise UserError("-o is for a list of images. For images and folders, redirect the output of --json.")
     with working():
-        paths, overrides = paths_and_keys(arguments)
         images = find_images(paths)
         captions = load_captioner(find_run(run), overrides).candidates_each(images, progress=len(images) >= 8)
         results = list(zip(images, captions, strict=True))

@@ -13,10 +13,10 @@ from captionrl.runtime.progress import printable
 lazy from experiments.config.keys import parse_arguments
 
 
-def paths_and_keys(arguments: list[str], wanted: str = "image or folder") -> tuple[list[Path], dict[str, Any]]:
+def paths_and_keys(arguments: list[str], wanted: str | None = "image or folder") -> tuple[list[Path], dict[str, Any]]:
     keys = [argument for argument in arguments if "=" in argument and not os.path.lexists(argument)]
     paths = [Path(argument) for argument in arguments if argument not in keys]
-    if not paths:
+    if wanted and not paths:
         raise UserError(f"Name at least one {wanted}.")
     return paths, parse_arguments(keys)
 

@@ -25,6 +25,7 @@ from captionrl.metrics.scores import (
 from captionrl.networks.decoders import make_decoder
 from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, refuse_to_overwrite, write_json
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.precision import AUTO, FULL
 from captionrl.runtime.progress import notice
 from captionrl.runtime.settings import require_range
@@ -75,6 +76,7 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     keys: EvaluateKeys = apply(EvaluateKeys, overrides)
     runs = [run, *keys.other_runs()]
     run_files = [file for each in runs for file in _files_of(each)]
+    _marks = [InUse(checkpoint_path(each)) for each in runs]  # until the captions are saved
     model = load_for_decoding(run, keys.decoder, keys.encoder_weights, keys.decoding(), keys.other_runs())
     if keys.untuned:
         _untune(model, run)

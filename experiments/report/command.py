@@ -22,7 +22,7 @@ from experiments.report.measures import Measures
 from experiments.report.results import Results, measure
 from experiments.report.subject import ReportInput, subject_of_folders, subject_of_study
 from experiments.report.trained import DataPaths, StudyDataPaths
-from experiments.training.finding import find_run
+from experiments.runs.finding import find_run
 from experiments.training.runner import DataSets
 
 FORMATS = (".html", ".md", ".tex", ".csv")

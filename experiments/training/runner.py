@@ -10,6 +10,7 @@ from typing import Any
 from filelock import Timeout
 
 from captionrl.runtime.files import file_digest, value_digest, write_json
+from captionrl.runtime.in_use import InUse
 from captionrl.runtime.progress import notice
 from datamodules.datamodule import CaptionDataModule
 from datamodules.prepared import DataSettings, PreparedData
@@ -85,6 +86,9 @@ class Runner:
         self.outcomes: dict[Stage, Outcome] = {}
         self._keys_at_seed_0: dict[Stage, str] = {}
         self.data_for = DataSets(self.say).of
+        self._marks = [
+            InUse(source) for stage in stages for source in stage.inputs.values() if isinstance(source, Path)
+        ]
 
     def run(self, leave_last: bool = False) -> list[Outcome]:
         for stage in self.stages:
@@ -123,6 +127,7 @@ class Runner:
                 f"{stage.name} kept its starting model, which training did not beat in validation. "
                 "Try a lower optimiser.lr, or more images."
             )
+        self._marks.append(InUse(folder.model))
         self.outcomes[stage] = Outcome(stage, key, self._method(stage, folder), folder, reused, result)
         return self.outcomes[stage]
 

@@ -13,8 +13,8 @@ from captionrl.errors import UserError
 from captionrl.runtime.progress import readable_size
 from experiments.config.keys import spelt
 from experiments.config.stored import typed_settings
+from experiments.runs.finding import stage_name
 from experiments.tables import table
-from experiments.training.finding import stage_name
 from experiments.training.folders import StageFolder, stage_lock
 
 AGES = {"d": 86_400, "h": 3600, "min": 60}
@@ -37,7 +37,7 @@ def list_runs(runs_dir: Path) -> list[Listed]:
     """Oldest first."""
     if not runs_dir.is_dir():
         raise UserError(f"There is no folder {runs_dir}. Give the one that training had as runs_dir.")
-    entries = sorted(path.parent for path in runs_dir.glob("*/run.json"))
+    entries = sorted(path.parent for path in runs_dir.glob("[!.]*/run.json"))
     links = {path: path.resolve() for path in entries if path.is_symlink()}
     runs = [
         _describe(path, [link.name for link, target in links.items() if target == path.resolve()])
@@ -49,15 +49,19 @@ def list_runs(runs_dir: Path) -> list[Listed]:
     return sorted(runs, key=lambda run: -run.seconds_old)
 
 
-def _describe(path: Path, names: list[str]) -> Listed:
-    files = []
+def folder_size(path: Path) -> int:
+    size = 0
     for file in path.rglob("*"):
         with suppress(FileNotFoundError):  # a running stage replaces its files
-            files += [file.stat()] * file.is_file()
+            size += file.lstat().st_size * file.is_file()
+    return size
+
+
+def _describe(path: Path, names: list[str]) -> Listed:
     age = time.time() - max(
         file.stat().st_mtime for file in (path / "run.json", path / "curves.jsonl") if file.exists()
     )
-    run = Listed(str(path.absolute()), stage_name(path) or path.name, names, age, sum(file.st_size for file in files))
+    run = Listed(str(path.absolute()), stage_name(path) or path.name, names, age, folder_size(path))
     with suppress(UserError, FileNotFoundError):
         folder = StageFolder(path)
         result, run.keys = folder.result(), typed_settings(folder.config())

@@ -1,0 +1,1 @@
+"""Finding, naming, listing and removing what was run."""
