@@ -52,6 +52,8 @@ def write_exported(model: Checkpoint, folder: Path) -> None:
     record = {"format": FORMAT_VERSIONS["export"], "weights_digest": file_digest(folder / WEIGHTS_FILE)}
     record |= {"networks": networks, "encoder": encoder, "decode": stored["decode"], "vocabulary": stored["vocabulary"]}
     write_json(folder / EXPORT_FILE, record)
+    for file in folder.glob("*.safetensors"):  # the library lets only their owner read them
+        shutil.copymode(folder / EXPORT_FILE, file)
 
 
 def load_for_captioning(source: Path, decoder: str | None = None) -> Checkpoint:

@@ -15,6 +15,7 @@ from datamodules.features.store import FeatureStore
 from experiments.training.folders import StageFolder
 
 EXAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
+EXPORTS = sorted(Path(__file__).parent.glob("export-*"))
 
 
 @pytest.fixture(params=EXAMPLES, ids=lambda path: path.name)
@@ -36,7 +37,14 @@ def test_each_current_format_has_an_example():
         for each in EXAMPLES
     ]
     studies = [read(path)["format"] for path in Path(__file__).parent.glob("study-*/study.json")]
-    assert FORMAT_VERSIONS in [each | {"study": study} for each in versions for study in studies]
+    exports = [read(path / "captionrl.json")["format"] for path in EXPORTS]
+    assert FORMAT_VERSIONS in [each | {"study": max(studies), "export": max(exports)} for each in versions]
+
+
+@pytest.mark.parametrize("folder", EXPORTS, ids=lambda path: path.name)
+def test_an_export_captions_as_the_run_that_it_came_from(folder):
+    source = folder.with_name(folder.name.removeprefix("export-"))
+    assert Captioner.load(folder, "cpu").caption(source / "image.png") == read(source / "expected.json")["caption"]
 
 
 def test_a_checkpoint_alone_captions_an_image(example, tmp_path):

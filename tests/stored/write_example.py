@@ -13,6 +13,7 @@ from pathlib import Path
 
 from captionrl import Captioner
 from captionrl.runtime.files import file_digest
+from experiments import export
 
 # Relative folders keep this machine's paths out of the files. MLPR with REN stores the most kinds of network.
 KEYS = "size=tiny runs_dir=runs cache_dir=cache scene_count=32 grid_size=2 decoder.width=16 ren.gamma=15"
@@ -28,6 +29,7 @@ def write_example(target: Path) -> None:
         shutil.copytree(next(work.glob("runs/rl-mlpr-*")), target / "run")
         shutil.copytree(next(work.glob("cache/features/*")), target / "features", ignore=shutil.ignore_patterns("lock"))
         shutil.copy(next(work.glob("cache/scenes/*/images/00001.png")), target / "image.png")  # the validation split
+    export(target / "run", target.with_name(f"export-{target.name}"))
     expected = {
         "caption": Captioner.load(target / "run", "cpu").caption(target / "image.png"),
         "digest": file_digest(target / "image.png"),

@@ -47,6 +47,7 @@ def test_an_exported_folder_captions_as_its_run(mlpr_run, exported, photos, comm
     assert printed_by_the_card(exported, photos, capsys) == ["\n".join(expected) + "\n"]
     assert [row["caption"] for row in command("caption", exported, *photos, "--json").json] == expected
     assert {file.name for file in exported.iterdir()} == {"README.md", "captionrl.json", "captionrl.safetensors"}
+    assert len({file.stat().st_mode for file in exported.iterdir()}) == 1
     assert_no_path_in(exported, tmp_path)
 
 
