@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import coco_scale, commands, pretrained, python_api, steps, versus
+from benchmarks import coco_scale, commands, pretrained, python_api, shards, steps, versus
 from benchmarks.measure import isolated
 from benchmarks.workload import write_workload
 from captionrl.runtime.precision import fastest_precision
@@ -18,12 +18,16 @@ SECTIONS = {
     "python": python_api.time_python,
     "extraction": commands.time_extraction,
     "scale": coco_scale.time_preparation,
+    "shards": shards.time_shards,
 }
+ON_REQUEST = {"million": shards.time_a_million}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="the sections to run")
+    parser.add_argument(
+        "--only", nargs="*", choices=SECTIONS | ON_REQUEST, default=SECTIONS, help="the sections to run"
+    )
     parser.add_argument("--peer", type=Path, help="a checkout of ImageCaptioning.pytorch, to time beside ours")
     parser.add_argument("--pretrained", action="store_true", help="time a pretrained model, which is downloaded")
     parser.add_argument("--trl", action="store_true", help="the same, and TRL beside it, which you must install")
@@ -47,7 +51,7 @@ def main() -> None:
         if arguments.peer:
             versus.compare(bench, arguments.peer, arguments.turns)
         for name in arguments.only:
-            SECTIONS[name](bench)
+            (SECTIONS | ON_REQUEST)[name](bench)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ lazy import trl
 from benchmarks.peer import silenced
 from benchmarks.steps import STILL, Bench, Timing
 from captionrl.metrics import score_captions
+from captionrl.pretrained.loading import fastest_dtype
 from captionrl.runtime.allocator import keep_freed_memory
 from datamodules.prepared import DEFAULT_PROMPT
 
@@ -35,7 +36,7 @@ def time_trl(bench: Bench, photos: Path, method: str, images: int, keys: dict[st
             "per_device_train_batch_size": images * keys["samples"],
             "learning_rate": STILL,
             "use_cpu": bench.device == "cpu",
-            "bf16": True,
+            "bf16": fastest_dtype() == torch.bfloat16,  # as on our side
             "activation_checkpointing": False,
             "save_strategy": "no",
             "logging_steps": 1,
@@ -81,7 +82,7 @@ def _common(rows: list[dict[str, Any]], keys: dict[str, Any]) -> dict[str, Any]:
     processor.image_processor.size = processor.image_processor.max_image_size
     rank = keys["lora.rank"]
     return {
-        "model": transformers.AutoModelForImageTextToText.from_pretrained(keys["model"], dtype=torch.bfloat16),
+        "model": transformers.AutoModelForImageTextToText.from_pretrained(keys["model"], dtype=fastest_dtype()),
         "processing_class": processor,
         "peft_config": peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=r".*text_model.*_proj"),
         "train_dataset": _dataset(rows),

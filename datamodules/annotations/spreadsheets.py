@@ -54,19 +54,20 @@ def read_spreadsheet(path: Path, guess: bool = True) -> Annotations:
 def _visible_sheets(path: Path) -> dict[str, Rows]:
     """Those that are not empty."""
     require_readable_size(path)
+    has_merges = path.suffix.lower() != ".ods"  # the library cannot read them there
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as workbook:
             visible = python_calamine.SheetVisibleEnum.Visible
             names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == visible]
-            return {name: rows for name in names if (rows := _rows(workbook.get_sheet_by_name(name)))}
+            return {name: rows for name in names if (rows := _rows(workbook.get_sheet_by_name(name), has_merges))}
     except python_calamine.CalamineError as error:
         raise UserError(f"{path}: cannot read this workbook ({error}). Save it again, without a password.") from error
 
 
-def _rows(sheet: Any) -> Rows:
+def _rows(sheet: Any, has_merges: bool) -> Rows:
     """A merged cell counts in each of its rows, as when one file name spans the image's five captions."""
     table = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
         for row in table[top + 1 : bottom + 1]:
             if any(row) and left < len(row):
                 row[left] = table[top][left]
