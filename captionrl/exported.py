@@ -17,6 +17,7 @@ from captionrl.pretrained.loading import current_revision
 from captionrl.pretrained.policy import PRETRAINED
 from captionrl.runtime.files import file_digest, write_json
 from captionrl.runtime.plugins.parts import is_users
+from captionrl.runtime.progress import notice
 lazy from captionrl.pretrained.merging import save_merged
 
 WEIGHTS_FILE = "captionrl.safetensors"
@@ -39,6 +40,10 @@ def write_exported(model: Checkpoint, folder: Path) -> None:
         encoder |= {"name": None, "weights_digest": None}
     elif is_users(settings["use"]):
         settings["use"] = Path(settings["use"]).name
+        for key, value in settings["options"].items():
+            if isinstance(value, str) and value.startswith(("/", "~")):
+                settings["options"][key] = name = Path(value).name
+                notice(f"decoder.{key} is exported as {name}. That file must lie in the folder where the model is run.")
     if encoder["weights"] and encoder["weights_digest"]:
         source = Path(encoder["weights"])
         encoder["weights"] = shutil.copyfile(source, folder / f"{ENCODER_FILE}{source.suffix}").name

@@ -1,5 +1,6 @@
 """Any timm model as a source of pooled features and grids."""
 
+from collections.abc import Container
 from typing import Any
 
 import timm
@@ -32,7 +33,7 @@ class TimmBackbone(nn.Module):
         *_, fine, grid = self.model(pixels)
         return grid.mean((2, 3)), grid, fine
 
-    def last_blocks(self, count: int) -> list[nn.Parameter]:
+    def last_blocks(self, count: int, among: Container[nn.Parameter]) -> list[nn.Parameter]:
         """Their weights, with those of any norm after them. The blocks are timm's groups for layer-wise rates."""
         if not hasattr(self.model, "group_matcher"):
             raise UserError("timm does not say which blocks this encoder has, so it cannot train. Choose another.")
@@ -40,7 +41,7 @@ class TimmBackbone(nn.Module):
         weights: list[nn.Parameter] = []
         for number in sorted(groups, reverse=True):
             if count:
-                group = [self.model.get_parameter(name) for name in groups[number]]
+                group = [weight for weight in map(self.model.get_parameter, groups[number]) if weight in among]
                 weights += group
                 count -= any(weight.ndim > 1 for weight in group)
         return weights

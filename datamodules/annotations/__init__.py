@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from captionrl.errors import UserError
-from captionrl.images.loading import is_image_name
-from datamodules.annotations.entries import Annotations, Entry, NotAnnotationsError, count, first_few, quote
-from datamodules.annotations.folders import is_among, read_file, read_folder
+from datamodules.annotations.entries import Annotations, Entry, count, first_few, quote
+from datamodules.annotations.folders import is_among, read_file
 from datamodules.annotations.given_splits import split_by_folder, split_by_lists, split_in_name
-from datamodules.annotations.model_output import Author, author_of, walk_data
-from datamodules.annotations.spreadsheets import SPREADSHEET_SUFFIXES
+from datamodules.annotations.kinds import read_best_kind
 from datamodules.records import ImageRecord
 lazy from datamodules.shards.reading import read_shards  # they import this package's modules
 lazy from datamodules.shards.samples import is_shard
@@ -42,7 +40,7 @@ def read_annotations(path: Path, predictions: Sequence[Path] = (), cache_dir: Pa
     path = path.absolute()
     root = path if path.is_dir() else path.parent
     if path.is_dir():
-        parts = _read_best_kind(path, predictions, cache_dir)
+        parts = read_best_kind(path, predictions, cache_dir)
     else:
         parts = [read_shards([path], root, cache_dir) if is_shard(path.name) else read_file(path)]
     for part in parts:
@@ -59,36 +57,6 @@ def read_annotations(path: Path, predictions: Sequence[Path] = (), cache_dir: Pa
     _make_ids_unique(entries, root)
     files = [file for part in parts for file in part.files]
     return Annotations(parts[0].format, files, entries, notices, [file for part in parts for file in part.sources])
-
-
-def _read_best_kind(root: Path, predictions: Sequence[Path], cache_dir: Path | None) -> list[Annotations]:
-    """Text files come first, since a workbook or an archive beside them is as a rule their source or a backup."""
-    tree = dict(walk_data(root))
-    files = [Path(folder, name) for folder, names in tree.items() for name in names if not is_image_name(name)]
-    readers = [lambda: read_folder(root, tree, predictions)]
-    if shards := [file for file in files if is_shard(file.name)]:
-        readers.append(lambda: [read_shards(shards, root, cache_dir)])
-    if any(file.suffix.lower() in SPREADSHEET_SUFFIXES for file in files):
-        readers.append(lambda: read_folder(root, tree, predictions, SPREADSHEET_SUFFIXES))
-    # With shards and no image beside them, only a file that surely holds people's captions comes before the shards.
-    has_images = len(files) < sum(map(len, tree.values()))
-    trusted = {Author.PEOPLE} if shards and not has_images else {Author.PEOPLE, Author.UNKNOWN}
-    doubtful: list[Annotations] = []
-    for read in readers:
-        try:
-            parts = read()
-        except NotAnnotationsError:
-            if read is readers[-1] and not doubtful:
-                raise
-            continue
-        if (
-            read is not readers[0]
-            or len(readers) == 1
-            or any(not part.files or author_of(part) in trusted for part in parts)
-        ):
-            return parts
-        doubtful = parts
-    return doubtful
 
 
 @contextmanager

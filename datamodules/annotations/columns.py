@@ -37,6 +37,10 @@ def image_column(header: Sequence[str]) -> int | None:
     return _best(list(map(plain_name, header)), _IMAGE_NAMES)
 
 
+def id_column(header: Sequence[str]) -> int | None:
+    return _best(list(map(plain_name, header)), (*_ID_NAMES, "id"))
+
+
 def find_columns(header: Sequence[str]) -> Columns | None:
     """The columns' indices, whatever their case and spacing, or None if this is no header."""
     names, image = list(map(plain_name, header)), image_column(header)

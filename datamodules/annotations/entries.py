@@ -88,7 +88,7 @@ class Collector:
         image: object,
         captions: object,
         split: str = "",
-        image_id: int | None = None,
+        image_id: int | str | None = None,
         alias: object = None,
     ) -> None:
         """`captions` is any value that `captions_in` reads."""

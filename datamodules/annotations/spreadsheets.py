@@ -6,7 +6,7 @@ from typing import Any
 lazy import python_calamine
 
 from captionrl.errors import UserError
-from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
+from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns, image_column
 from datamodules.annotations.entries import (
     Annotations,
     Collector,
@@ -32,9 +32,13 @@ def read_spreadsheet(path: Path, guess: bool = True) -> Annotations:
         found = {name: part for name, rows in sheets.items() if (part := _read_without_header(path, name, rows))}
     if not found:
         raise NotAnnotationsError(f"{path}: no sheet has a header with the columns 'image' and 'caption'.")
-    for unread in sorted(filter(split_of, sheets.keys() - found.keys())):
-        raise UserError(f"{path}: the sheet {quote(unread)} has no captions under the header 'image' and 'caption'.")
+    for name in sorted(filter(split_of, sheets.keys() - found.keys())):
+        raise UserError(f"{path}: the sheet {quote(name)} has no captions under the header 'image' and 'caption'.")
     whole, *others = found.values()
+    if unread := [name for name in sheets if name not in found]:
+        whole.notices.append(
+            f"Passed over sheets of {path.name} that have no header for captions: {first_few(unread)}."
+        )
     if not others:
         return whole
     if not all(map(split_of, found)):
@@ -44,6 +48,8 @@ def read_spreadsheet(path: Path, guess: bool = True) -> Annotations:
         )
     for name, part in found.items():
         for entry in part.entries:
+            if (split_of(name), entry.split) == ("test", "train"):
+                raise UserError(f"{path}: a column of the sheet {quote(name)} says train. Remove that column.")
             entry.split = entry.split or split_of(name)
     for part in others:
         whole.entries += part.entries
@@ -65,12 +71,16 @@ def _visible_sheets(path: Path) -> dict[str, Rows]:
 
 
 def _rows(sheet: Any, has_merges: bool) -> Rows:
-    """A merged cell counts in each of its rows, as when one file name spans the image's five captions."""
+    """A merged cell counts in each of its rows, as when a name spans five captions. A header counts in each column."""
     table = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
-    for (top, left), (bottom, _) in sheet.merged_cell_ranges if has_merges else ():
-        for row in table[top + 1 : bottom + 1]:
-            if any(row) and left < len(row):
-                row[left] = table[top][left]
+    for (top, left), (bottom, right) in sheet.merged_cell_ranges if has_merges else ():
+        if top >= len(table) or left >= len(table[top]):
+            continue
+        text = table[top][left]
+        for row in filter(any, table[top + 1 : bottom + 1]):
+            row[left] = text
+        if image_column(table[top]) not in (None, left):
+            table[top][left : right + 1] = [text] * len(table[top][left : right + 1])
     return [(number, cells) for number, cells in enumerate(table, 1) if any(cell.strip() for cell in cells)]
 
 

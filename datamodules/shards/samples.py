@@ -1,6 +1,8 @@
 """Reads a shard from start to end, with only a few images in memory at a time."""
 
+import gzip
 import json
+import os
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from datamodules.annotations.entries import NotAnnotationsError, first_few, quot
 
 SHARD_SUFFIXES = (".parquet", ".tar", ".tar.gz", ".tgz")
 ROWS_AT_ONCE = 32
+END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 READ_BUFFER = 2**20  # without one, Arrow reads a row group's whole column
 
 type KeepImage = Callable[[bytes], str]  # takes an image's bytes, and returns the name that stands for them
@@ -40,7 +43,9 @@ def read_samples(shard: Path, keep: KeepImage) -> list[Sample]:
     is_parquet = shard.suffix.lower() == ".parquet"
     if not find_spec(library := "pyarrow" if is_parquet else "webdataset"):
         raise UserError(f"{shard} needs {library}. Install it with: pip install {library}")
-    errors = (pyarrow.ArrowException, OSError) if is_parquet else (tarfile.TarError, EOFError, zlib.error)
+    errors = (
+        (pyarrow.ArrowException, OSError) if is_parquet else (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
+    )
     try:
         return list(_parquet_samples(shard, keep)) if is_parquet else _tar_samples(shard, keep)
     except errors as error:
@@ -57,7 +62,11 @@ def _parquet_samples(shard: Path, keep: KeepImage) -> Iterator[Sample]:
             raise UserError(
                 f"{shard}: {first_few(binary)} could each hold the images. Rename the right one to 'image'."
             )
-        others = [column.name for column in file.schema_arrow if column.name not in binary]
+        others = [
+            column.name
+            for column in file.schema_arrow
+            if column.name not in binary and not pyarrow.types.is_temporal(column.type)  # Python has no nanoseconds
+        ]
         texts = [name for name in others if not pyarrow.types.is_nested(file.schema_arrow.field(name).type)]
         title = None if (index := image_column(texts)) is None else texts[index]
         images = binary[chosen or 0] if binary else None
@@ -88,27 +97,24 @@ def _tar_samples(shard: Path, keep: KeepImage) -> list[Sample]:
     """Files with the same name up to the first dot are one sample. They need not be next to each other."""
     samples: dict[str, Sample] = {}
     texts: dict[str, list[str]] = {}
-    with shard.open("rb") as stream:
-        for member in tar_file_iterator(stream, select_files=_is_used):
-            name, contents = member["fname"].removeprefix("./"), member["data"]
-            key = base_plus_ext(name)[0]
-            sample = samples.setdefault(key, Sample())
-            if is_image_name(name):
-                if sample.file:
-                    raise UserError(
-                        f"{shard}: {quote(sample.name)} and {quote(name)} are images of one sample. Keep one."
-                    )
-                sample.name, sample.file = name, keep(contents)
-                continue
-            try:
-                text = contents.decode("utf-8-sig")
-                value = json.loads(text) if name.lower().endswith(".json") else None
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{shard}: cannot read {quote(name)} ({error}).") from error
-            if value is None:
-                texts.setdefault(key, []).extend(filter(str.strip, text.splitlines()))
-            else:
-                sample.fields |= value if isinstance(value, dict) else {"caption": value}
+    for member in _tar_members(shard):
+        name, contents = member["fname"].removeprefix("./"), member["data"]
+        key = base_plus_ext(name)[0]
+        sample = samples.setdefault(key, Sample())
+        if is_image_name(name):
+            if sample.file:
+                raise UserError(f"{shard}: {quote(sample.name)} and {quote(name)} are images of one sample. Keep one.")
+            sample.name, sample.file = name, keep(contents)
+            continue
+        try:
+            text = contents.decode("utf-8-sig")
+            value = json.loads(text) if name.lower().endswith(".json") else None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{shard}: cannot read {quote(name)} ({error}).") from error
+        if value is None:
+            texts.setdefault(key, []).extend(filter(str.strip, text.splitlines()))
+        else:
+            sample.fields |= value if isinstance(value, dict) else {"caption": value}
     for key, sample in samples.items():
         sample.fields = _with_captions(sample.fields, texts.get(key))
     if not any(sample.file for sample in samples.values()):
@@ -116,9 +122,26 @@ def _tar_samples(shard: Path, keep: KeepImage) -> list[Sample]:
     return [sample for sample in samples.values() if sample.file]
 
 
+def _tar_members(shard: Path) -> Iterator[dict[str, Any]]:
+    """The library takes an archive that was cut between two files for a whole one, so its end is checked here."""
+    is_compressed = shard.suffix.lower() != ".tar"
+    with gzip.open(shard) if is_compressed else shard.open("rb") as stream:
+        yield from tar_file_iterator(stream, select_files=_is_used)
+        if is_compressed:
+            stream.seek(0, os.SEEK_END)  # gzip raises if its own end is missing
+        else:
+            stream.seek(max(0, shard.stat().st_size - len(END_OF_ARCHIVE)))
+            if stream.read() != END_OF_ARCHIVE:
+                raise tarfile.ReadError("its end is missing")
+
+
 def _is_used(name: str) -> bool:
-    is_hidden = name.rpartition("/")[2].startswith(".") or name.startswith("__MACOSX")  # macOS adds ._NAME
-    return not is_hidden and (is_image_name(name) or name.lower().endswith((".txt", ".json")))
+    """Beside its image, a sample has `KEY.txt` or `KEY.jpg.txt`, and likewise JSON. `KEY.url.txt` is something else."""
+    base = name.rpartition("/")[2].lower()
+    if base.startswith(".") or name.startswith("__MACOSX"):  # macOS adds ._NAME
+        return False
+    stem, _, suffix = base.rpartition(".")
+    return is_image_name(base) or (suffix in ("txt", "json") and ("." not in stem or is_image_name(stem)))
 
 
 def _with_captions(fields: dict[str, Any], lines: list[str] | None) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def possible_splits(path: Path, entries: list[Entry]) -> Iterator[list[str]]:
     yield draw_splits([entry.name for entry in entries], given, [entry.packed or entry.id for entry in entries])
     with suppress(UserError):
         if not any(entry.packed for entry in entries):
-            dataset = load_dataset(str(path), Path(DEFAULT_CACHE_DIR).expanduser())
+            dataset = load_dataset(str(path.absolute()), Path(DEFAULT_CACHE_DIR).expanduser())
             splits = {image.id: image.split for image in dataset.images}
             yield [splits.get(entry.id, "") for entry in entries]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from captionrl.errors import UserError
-from datamodules.annotations.columns import image_column
-from datamodules.annotations.entries import Collector, Entry, count, first_few, quote, read_text, whole_number
+from datamodules.annotations.columns import id_column, image_column
+from datamodules.annotations.entries import Collector, Entry, count, first_few, quote, read_text
 from datamodules.annotations.json_files import json_values
 from datamodules.sources.locating import locate_images, search_roots
 
@@ -48,8 +48,11 @@ def _entries(path: Path) -> list[Entry]:
         if isinstance(row, dict):
             if (column := image_column(list(row))) is None:
                 raise collector.error(position, f"expected the key 'file_name', but found {quote(list(row))}.")
-            image_id = whole_number(row.get("image_id", row.get("id")))
-            collector.add(position, list(row.values())[column], [], image_id=image_id)
+            values, id_index = list(row.values()), id_column(list(row))
+            image_id = None if id_index is None else values[id_index]
+            if not isinstance(image_id, int | str | None):
+                raise collector.error(position, f"an id must be a whole number or text, not {quote(image_id)}.")
+            collector.add(position, values[column], [], image_id=image_id)
         elif not (is_text and (not row.strip() or row.startswith("#"))):
             collector.add(position, row, [])
     entries = list(collector.entries.values())

@@ -8,7 +8,7 @@ from typing import Any
 
 from captionrl.errors import UserError
 from captionrl.formats import FORMAT_VERSIONS, check_format
-from captionrl.runtime.files import write_json
+from captionrl.runtime.files import file_digest, write_json
 from experiments.ablation.design import Design, Task
 from experiments.ablation.sweeps import SweepPoint
 
@@ -43,7 +43,7 @@ class StudyRecord:
     rows: list[RowRecord]
     resolution: float | None = None  # up to which seeds were added
     command: str | None = None
-    stages: list[str] = field(default_factory=list)  # the keys of all that it needs, also before a row has begun
+    stages: list[str] = field(default_factory=list)  # all that it needs: stages' keys, and named checkpoints' digests
 
     @classmethod
     def of(cls, design: Design, failures: Mapping[Task, str]) -> StudyRecord:
@@ -54,7 +54,14 @@ class StudyRecord:
                 RowRecord(name, runs, design.controls(name), study.rows[name].published, study.rows[name].sweep)
             )
         resolution = study.precision.resolution
-        return cls(study.title, study.source, study.split, rows, resolution, study.command, list(design.tasks))
+        named = {
+            source
+            for task in design.tasks.values()
+            for source in task.stage.inputs.values()
+            if isinstance(source, Path)
+        }
+        stages = [*design.tasks, *sorted(map(file_digest, named))]
+        return cls(study.title, study.source, study.split, rows, resolution, study.command, stages)
 
     def save(self, folder: Path) -> None:
         write_json(folder / RECORD_FILE, {"format": FORMAT_VERSIONS["study"], **asdict(self)})

@@ -19,13 +19,14 @@ from experiments.runs.finding import RUNS_DIR, find_run
 from experiments.runs.listing import Listed, folder_size, list_runs
 from experiments.runs.removal import IN_USE, Removable
 from experiments.training.folders import StageFolder, stage_lock
+from experiments.training.stage_files import READS_FILES
 
 SECONDS_PER_DAY = 86_400
 
 
 @dataclass
 class CleanKeys:
-    runs_dir: str = str(RUNS_DIR)
+    runs_dir: str | None = None  # by default that of the named runs, or else ./runs
     cache_dir: str | None = None  # by default, the caches that the runs used
     older_than: float | None = None  # in days; finished runs of that age go too
 
@@ -51,14 +52,19 @@ class _Stage:
 
     def removable(self) -> Removable:
         path, lock = self.folder.path, Path(stage_lock(self.folder.path.parent, self.key).lock_file)
-        return Removable(path, f"{self.listed.state} run", self.listed.bytes, [self.folder.model], lock)
+        # Later runs' keys follow from what this one read, so without that record they would train again.
+        records = [file.name for file in path.glob(READS_FILES)]
+        return Removable(path, f"{self.listed.state} run", self.listed.bytes, [self.folder.model], lock, records)
 
 
 def find_removable(named: Sequence[Path], keys: CleanKeys) -> list[Removable]:
     """With `named` runs or studies, only those. Else stopped runs, any old ones, and the caches that no run needs."""
-    runs_dir, chosen = Path(keys.runs_dir).expanduser(), {find_run(path).resolve() for path in named}
-    if homes := {path.parent.parent if (path / RECORD_FILE).exists() else path.parent for path in chosen}:
-        runs_dir = min(homes)
+    if named and keys.older_than is not None:
+        raise UserError("Name runs or give older_than, but not both: a run that you name goes whatever its age.")
+    runs_dir = Path(keys.runs_dir or RUNS_DIR).expanduser()
+    chosen = {find_run(path, runs_dir).resolve() for path in named}
+    if chosen and not keys.runs_dir:
+        runs_dir = min(path.parent.parent if (path / RECORD_FILE).exists() else path.parent for path in chosen)
     stages = [_Stage.of(listed) for listed in list_runs(runs_dir)]
     studies = [record.parent.resolve() for record in sorted(runs_dir.glob(f"studies/*/{RECORD_FILE}"))]
     for path in sorted(chosen - {*studies, *(stage.folder.path.resolve() for stage in stages)}):
@@ -105,8 +111,10 @@ def _keys(study: Path) -> list[str]:
 def _keep_inputs(stages: Sequence[_Stage], candidates: Sequence[_Stage], reasons: dict[str, str]) -> None:
     """Adds to `reasons` every stage that one in it was trained from."""
     known_as = {stage.key: stage for stage in stages}
-    if any(source not in known_as for stage in stages for source in stage.inputs):
-        known_as |= {file_digest(stage.folder.model): stage for stage in candidates if stage.folder.model.exists()}
+    if {*reasons, *(source for stage in stages for source in stage.inputs)} - known_as.keys():
+        by_digest = {file_digest(stage.folder.model): stage for stage in candidates if stage.folder.model.exists()}
+        known_as |= by_digest
+        reasons |= {stage.key: reasons[digest] for digest, stage in by_digest.items() if digest in reasons}
     kept = [stage for stage in stages if stage.key in reasons]
     for stage in kept:  # grows as inputs are found
         for source in filter(None, map(known_as.get, stage.inputs)):

@@ -10,10 +10,10 @@ RUNS_DIR = Path("runs")
 FOLDER_NAME = re.compile(r"(.+)-[0-9a-f]{12}")
 
 
-def find_run(given: Path) -> Path:
-    """A path that exists is itself. Otherwise it is looked for where it points, and then in `runs`."""
+def find_run(given: Path, runs_dir: Path = RUNS_DIR) -> Path:
+    """A path that exists is itself. Otherwise it is looked for where it points, and then in `runs_dir`."""
     given = given.expanduser()
-    for place in (given, RUNS_DIR / given):
+    for place in (given, runs_dir / given):
         if place.is_symlink() and (place / "run.json").exists():
             return place.resolve()  # its earlier stages lie beside the folder itself
         if place.exists():

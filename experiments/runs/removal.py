@@ -23,6 +23,7 @@ class Removable:
     bytes: int
     used_through: list[Path]  # the files that a job marks or locks while it needs the folder
     lock: Path | None = None  # which a job holds while it writes there
+    spared: Sequence[str] = ()  # the names of files that stay
     kept_because: str = ""
 
     @contextmanager
@@ -49,6 +50,9 @@ class Removable:
                 self.kept_because = IN_USE
                 return
             hidden = self.path.rename(self.path.with_name(f".{uuid.uuid4().hex}.removed"))
+            for name in self.spared:
+                self.path.mkdir(exist_ok=True)
+                (hidden / name).rename(self.path / name)
         for link in names:
             link.unlink()
         shutil.rmtree(hidden)

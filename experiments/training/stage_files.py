@@ -23,6 +23,7 @@ from experiments.training.folders import StageFolder
 from experiments.training.stage_keys import users_parts
 
 LARGE_FILE = 2**20  # bytes; a smaller file is read faster than its remembered digest
+READS_FILES = "reads-*.jsonl"
 WORKING_FOLDER = "."
 # These stand in for a digest.
 MISSING, CHANGED, WRITTEN = "missing", "changed while training", "written"
@@ -33,7 +34,7 @@ type Line = dict[str, Any]  # a "path", its "digest", and "from": the same path 
 def read_record(folder: StageFolder) -> list[Line]:
     """One line for each file that any rank read and none wrote."""
     lines = []
-    for file in sorted(folder.path.glob("reads-*.jsonl")):
+    for file in sorted(folder.path.glob(READS_FILES)):
         for text in file.read_bytes().splitlines():
             with suppress(ValueError):  # a killed process may have written half of it
                 lines.append(json.loads(text))

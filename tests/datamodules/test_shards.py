@@ -147,8 +147,17 @@ def test_an_image_without_a_caption_is_left_out(tmp_path):
     )
 
 
-def cut_short(path):
-    path.write_bytes(path.read_bytes()[:560])
+def test_other_text_files_and_times_are_no_captions(tmp_path):
+    assert read_references(write_tar(tmp_path / "0.tar", TAR_FILES["text"](1) | {"1.url.txt": b"x"}))[
+        0
+    ].captions == captions(1)
+    table = pa.table({"image": [png(1)], "text": ["A dog."], "seen": pa.array([1], pa.timestamp("ns"))})
+    pq.write_table(table, tmp_path / "1.parquet")
+    assert read_references(tmp_path / "1.parquet")[0].captions == ["A dog."]
+
+
+def cut_short(path, size=560):
+    path.write_bytes(path.read_bytes()[:size])
 
 
 @pytest.mark.parametrize(
@@ -156,6 +165,11 @@ def cut_short(path):
     [
         (lambda at: cut_short(write_parquet(at / "0.parquet", PARQUET_ROWS["chat"](1))), "damaged or incomplete"),
         (lambda at: cut_short(write_tar(at / "0.tar", TAR_FILES["text"](1))), "damaged or incomplete"),
+        (
+            lambda at: cut_short(write_tar(at / "0.tar", TAR_FILES["text"](1) | {"2.png": png(2)}), 2048),
+            "end is missing",
+        ),
+        (lambda at: cut_short(write_tar(at / "0.tar.gz", TAR_FILES["text"](1)), -4), "damaged or incomplete"),
         (lambda at: write_parquet(at / "0.parquet", [{"image": png(1), "label": 3}]), "expected a column 'caption'"),
         (lambda at: write_parquet(at / "0.parquet", [{"a": png(1), "b": png(2), "text": "x"}]), "could each hold"),
         (lambda at: write_parquet(at / "0.parquet", [{"image": png(1), "text": 7}]), "row 1: a caption must be text"),

@@ -1,5 +1,6 @@
 """A decoder together with its encoder, whose last blocks train. It reads stored pixels in place of stored features."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -25,13 +26,9 @@ class TunedEncoderPolicy(Policy):
         super().__init__(settings, shapes)
         assert shapes.encoder is not None
         self.encoder = Encoder(EncoderSpec(**shapes.encoder))
-        backbone: Any = self.encoder.backbone
-        for weight in backbone.last_blocks(settings.encoder_blocks):
-            weight.requires_grad_(True)
-        example = self.encoder(torch.zeros(1, self.encoder.size, self.encoder.size, 3, dtype=torch.uint8))
-        widths = {level: example[level].shape[2] for level in kind.levels}
-        if not widths:
+        if not kind.levels:
             raise UserError(f"{kind.__name__} reads no level of the image, so its encoder cannot train.")
+        widths = _unfreeze_last_blocks(self.encoder, kind.levels, settings.encoder_blocks)
         self.decoder = kind(settings, replace(shapes, features=widths), **options)
         self.tokenizer = self.decoder.tokenizer
 
@@ -48,9 +45,7 @@ class TunedEncoderPolicy(Policy):
     def decoder_features(self, features: Features) -> Features:
         images = features[PIXELS].vectors.unflatten(1, (self.encoder.size, -1)).movedim(-1, 1).float() / 255
         levels = self.encoder.levels_of(augmented(images) if self.training and self.settings.augment else images)
-        # DDP waits for a gradient of each weight, also of those that only an unused level depends on.
-        zero = sum(0 * vectors[0, 0, 0] for name, vectors in levels.items() if name not in self.decoder.levels)
-        return {name: Level(levels[name] + zero) for name in self.decoder.levels}
+        return {name: Level(levels[name]) for name in self.decoder.levels}
 
     def encode(self, features: Features) -> Any:
         return self.decoder.encode(self.decoder_features(features))
@@ -82,3 +77,16 @@ class TunedEncoderPolicy(Policy):
         self, features: Features, captions: Tensor, smoothing: float = 0.0, scheduled_sampling: float = 0.0
     ) -> Tensor:
         return self.decoder.score_references(self.decoder_features(features), captions, smoothing, scheduled_sampling)
+
+
+def _unfreeze_last_blocks(encoder: Encoder, levels: Sequence[str], count: int) -> dict[str, int]:
+    """Returns each level's width. Only weights that the levels depend on count, which may leave a head out."""
+    weights = list(encoder.requires_grad_(True).parameters())
+    with torch.enable_grad():
+        example = encoder.levels_of(torch.zeros(1, 3, encoder.size, encoder.size))
+        gradients = torch.autograd.grad([example[level].sum() for level in levels], weights, allow_unused=True)
+    used = {weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None}
+    backbone: Any = encoder.requires_grad_(False).backbone
+    for weight in backbone.last_blocks(count, used):
+        weight.requires_grad_(True)
+    return {level: example[level].shape[2] for level in levels}

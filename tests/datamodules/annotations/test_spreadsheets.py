@@ -4,7 +4,7 @@ import openpyxl
 import pytest
 
 from captionrl.errors import UserError
-from datamodules.annotations import read_references
+from datamodules.annotations import read_annotations, read_references
 
 HEADER = ["Image", "Caption"]
 ROWS = [["a.jpg", 'A dog, "running".'], ["a.jpg", "Two\nlines here"], ["b.jpg", "Ein Café"]]
@@ -65,6 +65,7 @@ def test_a_text_table_beside_it_wins(tmp_path):
         ({"train": [HEADER, *ROWS], "test": [["x", "y"], [1, 2]]}, "the sheet 'test' has no captions"),
         ({"data": [HEADER, [], [None, "A dog."]]}, "sheet 'data', row 3: the image's name is empty"),
         ({"data": [["x", "y"], [1, 2]]}, "no sheet has a header"),
+        ({name: [[*HEADER, "split"], [f"{name}.jpg", "A dog.", "train"]] for name in ("train", "test")}, "says train"),
     ],
 )
 def test_what_is_unclear_is_named(sheets, message, tmp_path):
@@ -87,3 +88,20 @@ def test_libreoffices_own_format(tmp_path):
         archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
         archive.writestr("content.xml", f'<table:table table:name="data">{rows}</table:table>')
     assert read(tmp_path / "a.ods") == {"b.jpg": EXPECTED["b.jpg"]}
+
+
+def test_a_header_that_is_merged_over_columns_names_them_all(tmp_path):
+    rows = [["image", "captions"], ["a.jpg", "One dog.", "Two dogs."]]
+    path = workbook(tmp_path / "a.xlsx", lambda book: book["data"].merge_cells("B1:C1"), data=rows, more=[ROWS[2]])
+    assert read(path) == {"a.jpg": ["One dog.", "Two dogs."]}
+    assert "'more'" in read_annotations(path).notices[0]
+
+
+def test_a_workbook_beside_text_files_is_never_chosen_or_dropped_silently(tmp_path):
+    (tmp_path / "data.json").write_text('[{"image_id": "a.jpg", "caption": "From the list."}]')
+    workbook(tmp_path / "people.xlsx", data=[["Name", "Description"], ["Ann", "Took the photos."]])
+    assert read(tmp_path) == {"a.jpg": ["From the list."]} and "people.xlsx" in read_annotations(tmp_path).notices[0]
+    (tmp_path / "people.xlsx").unlink()
+    workbook(tmp_path / "captions.xlsx", data=[HEADER, *ROWS])
+    with pytest.raises(UserError, match="more than one file"):
+        read(tmp_path)

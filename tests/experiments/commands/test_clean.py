@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from experiments import train
+from experiments.ablation.command import prepare_study
 from experiments.ablation.record import RowRecord, RunRecord, StudyRecord
 from experiments.config.plan import plan
 from experiments.training.folders import stage_lock
@@ -111,3 +112,32 @@ def test_another_projects_job_keeps_its_features_and_shards(project, clean, tmp_
 
 def test_any_other_folder_is_refused(project, command):
     assert "is not a stage or a study" in command("clean", "cache", "--yes").err and Path("cache").exists()
+
+
+def test_a_name_is_looked_up_in_the_given_runs_dir_and_takes_no_age(project, clean, command):
+    xe, rl = project
+    shutil.copytree("runs", "other")
+    assert "is not a stage or a study" in command("clean", rl, "--yes", runs_dir="other").err
+    assert "not both" in command("clean", rl, "--yes", older_than=30).err
+    clean("rl-scst", "--yes", runs_dir="other")
+    assert rl.exists() and not Path("other", rl.name).exists() and Path("other", xe.name).exists()
+
+
+def test_a_study_that_has_not_begun_keeps_the_checkpoint_that_it_names(project, clean):
+    xe, rl = project
+    Path("study.yaml").write_text(f"rows: {{more: {{recipe: rl-scst, start_from: {rl}}}}}")
+    design, _ = prepare_study("study.yaml", KEYS | {"seeds": "0"})
+    StudyRecord.of(design, {}).save(design.folder)
+    clean("--yes", older_than=0)
+    assert xe.exists() and rl.exists()
+
+
+def test_a_run_stays_finished_when_an_earlier_one_with_other_files_goes(project, clean):
+    Path("mine.py").write_text("def size(rollout):\n    return [len(open('words').read())] * len(rollout.captions)\n")
+    keys, runs = KEYS | {"rewards.size.use": "mine.py:size"}, []
+    for words in ("one", "three"):
+        Path("words").write_text(words)
+        runs.append(train("rl-scst", keys).dir)
+    clean(runs[0], "--yes")
+    assert not (runs[0] / "model.ckpt").exists()
+    assert (again := train("rl-scst", keys)).reused and again.dir == runs[1]

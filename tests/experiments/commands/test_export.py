@@ -108,3 +108,13 @@ def test_a_damaged_export_is_named(exported, tmp_path, name):
     file.write_bytes(file.read_bytes()[:-9] + bytes(9))
     with pytest.raises(UserError, match="damaged"):
         Captioner.load(file.parent)
+
+
+def test_a_path_among_your_decoders_settings_is_left_out(tiny, tmp_path):
+    source = "from captionrl.networks.decoders.lstm import FedLstm\n\nclass Mine(FedLstm):\n"
+    source += "    def __init__(self, settings, shapes, vectors):\n        super().__init__(settings, shapes)\n"
+    (tmp_path / "mine.py").write_text(source)
+    decoder = {"decoder": f"{tmp_path}/mine.py:Mine"}
+    run = train("pretrain-xe", tiny | decoder | {"decoder.vectors": f"{tmp_path}/glove.txt", "trainer.max_steps": 1})
+    assert_no_path_in(folder := export(run, tmp_path / "model", decoder), tmp_path)
+    assert Captioner.load(folder, **decoder).decoder.settings.options == {"vectors": "glove.txt"}

@@ -118,3 +118,10 @@ def test_augmentation_keeps_sides_and_colours():
 def test_what_cannot_work_is_named(recipe, keys, message, tiny):
     with pytest.raises(UserError, match=message):
         train(recipe, tiny | keys)
+
+
+def test_blocks_that_the_decoder_does_not_read_are_not_counted(tiny):
+    module, data = build("pretrain-xe", tiny | TUNED | {"encoder": "mobilenetv3_small_050", "scene_count": 8})
+    grid = module.policy.decoder_features(next(iter(data.val_dataloader())).features)["grid"].vectors
+    tuned = module.parameter_groups()[1]["params"]
+    assert tuned and None not in torch.autograd.grad(grid.sum(), tuned, allow_unused=True)

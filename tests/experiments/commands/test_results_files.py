@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from captionrl import Captioner
+from datamodules.sources.image_lists import listed_images
 from datamodules.sources.scenes import write_scenes
 from experiments import evaluate, train
 
@@ -62,3 +63,19 @@ def test_score_takes_what_evaluate_wrote_for_data_without_splits(different, tiny
         assert done.json["ROUGE-L"] == pytest.approx(expected["ROUGE-L"]) and f"Using the {split}" in done.err
     results.write_text(json.dumps(json.loads(results.read_text())[1:]))
     assert "no prediction for" in command("score", results, data).err
+
+
+@pytest.mark.parametrize(("row", "image_id"), [({"id": "a3f"}, "a3f"), ({"img_id": 7, "id": 0}, 7), ({}, "a3f.jpg")])
+def test_a_lists_own_ids_are_kept(row, image_id, tmp_path):
+    (tmp_path / "a3f.jpg").touch()
+    (tmp_path / "list.json").write_text(json.dumps([{"file_name": "a3f.jpg", **row}]))
+    assert listed_images(tmp_path / "list.json", None) == {image_id: tmp_path / "a3f.jpg"}
+
+
+def test_scoring_against_a_folder_named_coco_downloads_nothing(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datamodules.sources.dataset.fetch_dataset", lambda *_, **__: pytest.fail("a download"))
+    (tmp_path / "coco").mkdir()
+    (tmp_path / "coco/captions.csv").write_text("image,caption\n" + "".join(f"{n}.jpg,a dog\n" for n in range(9)))
+    (tmp_path / "results.json").write_text('[{"image_id": "1.jpg", "caption": "a dog"}]')
+    assert "no prediction for" in command("score", "results.json", "coco").err
