@@ -21,6 +21,7 @@ from experiments.runs.finding import find_run
 from experiments.training.folders import kept_start
 from experiments.training.launch import leaving_the_process_alone
 from experiments.training.runner import Outcome, Runner
+from experiments.training.runner import train as train_stages
 from lightning_modules.base import StageModule
 lazy from experiments.ablation.command import prepare_study
 lazy from experiments.ablation.running import run_study
@@ -50,7 +51,7 @@ class Run:
 def train(recipe: str | PathLike[str], keys: Keys = None) -> Run:
     """Trains the stages that are missing, reuses the others, and returns the last."""
     with leaving_the_process_alone():
-        *earlier, last = Runner(plan(fspath(recipe), python_keys(keys or {}))).run()
+        *earlier, last = train_stages(fspath(recipe), python_keys(keys or {}))
     return _run(last, tuple(map(_run, earlier)))
 
 

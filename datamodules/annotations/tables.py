@@ -15,7 +15,7 @@ from datamodules.annotations.token_files import CAPTION_NUMBER, FIRST_TOKEN_LINE
 
 _DELIMITERS = "\t,;|"
 _BARE_ROW = re.compile(rf'"?[^{_DELIMITERS}]{{1,500}}{IMAGE_SUFFIX}(?:{CAPTION_NUMBER})?"? *([{_DELIMITERS}])')
-_FIRST_SPACE = re.compile(r"^ *(\S+) +", re.MULTILINE)
+_FIRST_SPACE = re.compile(r"^ *(\S+?):? +", re.MULTILINE)  # also for `dog.jpg: A dog.`
 
 
 def read_table(path: Path, guess: bool = True) -> Annotations:

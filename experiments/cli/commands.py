@@ -42,6 +42,7 @@ lazy from experiments.tables import table
 lazy from experiments.training.folders import kept_start
 lazy from experiments.training.preview import describe_preview, preview
 lazy from experiments.training.runner import Runner
+lazy from experiments.training.runner import train as train_stages
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -87,7 +88,7 @@ def train(
             planned = preview(plan(recipe, parse_arguments(keys or ())))
         return show(planned if as_json else describe_preview(planned))
     with working():
-        outcomes = Runner(plan(recipe, parse_arguments(keys or ()))).run()
+        outcomes = train_stages(recipe, parse_arguments(keys or ()))
     stages = [
         {
             "name": each.stage.name,
@@ -169,12 +170,15 @@ def runs(runs_dir: Annotated[Path, typer.Argument()] = RUNS_DIR, as_json: Json =
     with working():
         found = list_runs(runs_dir.expanduser())
     show(list(map(vars, found)) if as_json else runs_table(found))
+    for record in sorted(runs_dir.expanduser().glob("studies/*/study.json")):
+        notice(f"A study is in {record.parent}")
 
 
 @app.command()
 def name(run: Run, name: Annotated[str, typer.Argument(show_default=False)]) -> None:
     """Give a run a name. Every command then takes it in place of the folder."""
-    show(str(name_run(run, name)))
+    link = name_run(run, name)
+    show(f"{link} now stands for {link.readlink()}")
 
 
 @app.command()
@@ -211,11 +215,15 @@ def prepare(keys: Keys = None) -> None:
 @app.command()
 def inspect(
     annotations: Annotated[str, typer.Argument(help="An annotation file, or a data set's folder.")],
+    cache: Annotated[str | None, typer.Argument(metavar="cache_dir=PATH", show_default=False)] = None,
     as_json: Json = False,
 ) -> None:
     """Describe a data set. Prints counts, splits, caption lengths and anything missing."""
+    key, _, cache_dir = (cache or f"cache_dir={DEFAULT_CACHE_DIR}").partition("=")
+    if key != "cache_dir" or not cache_dir:
+        raise UserError(f"After the data, inspect takes only cache_dir=PATH, and not {cache}.")
     with working():
-        summary = summarise(annotations, Path(DEFAULT_CACHE_DIR).expanduser())
+        summary = summarise(annotations, Path(cache_dir).expanduser())
     show(summary if as_json else yaml.safe_dump(summary, sort_keys=False, allow_unicode=True, width=200).rstrip())
 
 

@@ -46,6 +46,8 @@ def model_card(model: Checkpoint, checkpoint: Path, name: str) -> str:
         splits={split: len(images) for split, images in model.seen.splits.items()} if model.seen else {},
         rewards=[f"{reward} × {term['weight']}" for reward, term in rewards.items() if term and term["weight"]],
         kept_start=kept_start(result),
+        max_length=model.decode and model.decode.max_length,
+        transformers_version=is_pretrained and metadata.version("transformers"),
         seed=model.config["seed"],
         scores=result.get("val", {}),
     )

@@ -111,7 +111,7 @@ class Comparison:
         interval = self.intervals[metric]
         if interval.includes_zero:
             is_narrow = metric == MAIN and interval.half_width <= (self.resolution or USUAL_RESOLUTION)
-            return NO_EFFECT if is_narrow else "undecided"
+            return NO_EFFECT if is_narrow and not self.scores_nothing(metric) else "undecided"
         rose = interval.difference > 0
         if metric not in TAKEN_NAMES - {"length"} and metric not in REWARDS and not metric.startswith("reward/"):
             return "higher" if rose else "lower"  # which way is better is for the reader to say
@@ -119,6 +119,8 @@ class Comparison:
 
     def verdict(self, metric: str = MAIN) -> str:
         interval, outcome = self.intervals[metric], self.outcome(metric)
+        if metric == MAIN and self.scores_nothing(metric):
+            return f"{CANNOT_TELL} (every score is 0)"
         if not self.differences[metric].any():
             return "no difference on any image"
         if outcome == "undecided":
@@ -128,6 +130,10 @@ class Comparison:
         if outcome == NO_EFFECT:
             outcome = f"no effect larger than {math.ceil(1000 * max(-interval.low, interval.high)) / 1000:.3f}"
         return outcome + f" ({', '.join(doubts)})" * bool(doubts)
+
+    def scores_nothing(self, metric: str) -> bool:
+        """Then the score is blind to any difference, as on a few images or for models that have hardly trained."""
+        return not (self.row.mean(metric) or self.control.mean(metric))
 
     def may_be_chance(self, metric: str = MAIN) -> bool:
         return not self.intervals[metric].includes_zero and self.corrected_p[metric] >= SIGNIFICANCE

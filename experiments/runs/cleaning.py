@@ -74,7 +74,12 @@ def find_removable(named: Sequence[Path], keys: CleanKeys) -> list[Removable]:
     for study in found:
         study.kept_because = "" if study.is_free() else IN_USE
     leaving = {study.path for study in found if not study.kept_because}
-    reasons = {key: f"the study {path.name} needs it" for path in studies if path not in leaving for key in _keys(path)}
+    reasons = {
+        key: f"a study needs it, until you run `captionrl clean {path}`"
+        for path in studies
+        if path not in leaving
+        for key in _keys(path)
+    }
     candidates = []
     for stage in stages:
         if stage.folder.path.resolve() in chosen if named else _is_due(stage.listed, keys.older_than):

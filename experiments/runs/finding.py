@@ -1,9 +1,11 @@
 """Finding a stage's folder by a recipe's name, or by a name that the user gave it."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from captionrl.errors import UserError
+from captionrl.runtime.files import atomic_write
 from captionrl.runtime.progress import notice
 
 RUNS_DIR = Path("runs")
@@ -18,12 +20,29 @@ def find_run(given: Path, runs_dir: Path = RUNS_DIR) -> Path:
             return place.resolve()  # its earlier stages lie beside the folder itself
         if place.exists():
             return place
-        finished = [path for path in place.parent.glob("*/result.json") if stage_name(path.parent) == place.name]
-        if finished:
-            latest = max(finished, key=lambda path: path.stat().st_mtime).parent
+        if latest := _latest_run(place.parent, place.name):
             notice(f"Using {latest}, the latest run of {place.name}.")
             return latest
     return given  # whoever opens it says what is missing
+
+
+def _latest_run(runs_dir: Path, stage: str) -> Path | None:
+    """The one that `train` last delivered, so that a study or a search does not change what the name means."""
+    with suppress(OSError, ValueError):
+        delivered = runs_dir / _latest_record(runs_dir, stage).read_text("utf-8")
+        if (delivered / "result.json").exists():
+            return delivered
+    finished = [path for path in runs_dir.glob("*/result.json") if stage_name(path.parent) == stage]
+    return max(finished, key=lambda path: path.stat().st_mtime).parent if finished else None
+
+
+def record_latest(stage: str, folder: Path) -> None:
+    with suppress(OSError), atomic_write(_latest_record(folder.parent, stage)) as file:  # it may be read-only
+        file.write(folder.name.encode())
+
+
+def _latest_record(runs_dir: Path, stage: str) -> Path:
+    return runs_dir / f".{stage}.latest"
 
 
 def stage_name(folder: Path) -> str | None:

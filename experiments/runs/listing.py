@@ -81,9 +81,15 @@ def _is_locked(folder: StageFolder) -> bool:
 
 
 def _keep_differing_keys(runs: Sequence[Listed]) -> None:
-    differing = {key for run in runs for key in run.keys if any(other.keys.get(key) != run.keys[key] for other in runs)}
+    """A size sets dozens of keys, so the others are compared only within a size."""
+    sizes, settings = {run.keys.get("size") for run in runs}, [run.keys for run in runs]
     for run in runs:
-        run.keys = {key: value for key, value in run.keys.items() if key in differing}
+        others = [keys for keys in settings if keys.get("size") == run.keys.get("size")]
+        run.keys = {
+            key: value
+            for key, value in run.keys.items()
+            if any(keys.get(key) != value for keys in others) or (key == "size" and len(sizes) > 1)
+        }
 
 
 def runs_table(runs: Sequence[Listed]) -> str:

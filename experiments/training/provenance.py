@@ -15,6 +15,7 @@ import torch
 from lightning_fabric import Fabric
 
 PACKAGES = ("captionrl", "torch", "pytorch-lightning", "torchmetrics", "torchvision", "timm", "numpy", "wandb")
+EXTRAS = ("transformers", "peft")  # if the process has used them
 
 
 def describe_start(fabric: Fabric) -> dict[str, Any]:
@@ -29,9 +30,9 @@ def describe_start(fabric: Fabric) -> dict[str, Any]:
     }
 
 
-@cache
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: metadata.version(name) for name in PACKAGES}
+    names = [*PACKAGES, *(name for name in EXTRAS if name in sys.modules)]
+    return {"python": platform.python_version()} | {name: metadata.version(name) for name in names}
 
 
 @cache

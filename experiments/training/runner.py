@@ -17,6 +17,7 @@ from datamodules.prepared import DataSettings, PreparedData
 from datamodules.records import SPLITS
 from experiments.config.plan import Stage, plan
 from experiments.config.schema import CaptionerConfig, RlConfig
+from experiments.runs.finding import record_latest
 from experiments.training.builder import Builder, levels_needed
 from experiments.training.fitting import fit
 from experiments.training.folders import StageFolder, kept_start, stage_lock
@@ -37,7 +38,10 @@ class Outcome:
 
 
 def train(recipe: str, overrides: Mapping[str, Any]) -> list[Outcome]:
-    return Runner(plan(recipe, overrides)).run()
+    outcomes = Runner(plan(recipe, overrides)).run()
+    for outcome in outcomes:
+        record_latest(outcome.stage.name, outcome.folder.path)
+    return outcomes
 
 
 class DataSets:

@@ -98,3 +98,9 @@ def test_file_past_the_size_limit(write, monkeypatch):
     monkeypatch.setattr(entries, "MAX_ANNOTATION_BYTES", 10)
     with pytest.raises(UserError, match="over the limit"):
         read_references(write("c.csv", TABLE))
+
+
+def test_a_colon_may_follow_the_name(tmp_path):
+    (tmp_path / "notes.txt").write_text("a.jpg: A dog runs: fast.\nb.jpg: A cat sits on a mat.\n")
+    found = {image.id: image.captions for image in read_references(tmp_path / "notes.txt")}
+    assert found == {"a.jpg": ["A dog runs: fast."], "b.jpg": ["A cat sits on a mat."]}

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from experiments import train
+from experiments.config.plan import plan
+from experiments.runs.finding import find_run
 from experiments.training.folders import stage_lock
+from experiments.training.runner import Runner
 
 
 @pytest.fixture
@@ -52,3 +55,13 @@ def test_a_name_stands_for_its_run_and_replaces_nothing(command, runs):
 
 def test_version(command):
     assert command("--version").out == f"captionrl {metadata.version('captionrl')}\n"
+
+
+def test_a_recipe_means_what_train_last_delivered_also_after_a_study(tiny, command, tmp_path):
+    keys = tiny | {"runs_dir": tmp_path, "scene_count": 8, "trainer.max_steps": 1}
+    first, *_ = (train("pretrain-xe", keys | {"seed": seed}) for seed in (0, 1, 0))
+    Runner(plan("pretrain-xe", keys | {"runs_dir": str(tmp_path), "seed": 2})).run()  # as a study runs its stages
+    assert find_run(tmp_path / "pretrain-xe") == first.dir
+    train("pretrain-xe", keys | {"size": "small"})
+    listed = [run["keys"] for run in command("runs", tmp_path, "--json").json]
+    assert listed == [*({"size": "tiny", "seed": seed} for seed in range(3)), {"size": "small"}]

@@ -150,8 +150,14 @@ def test_mistakes_in_a_sweep_are_named(tmp_path, rows, message):
 )
 def test_verdicts(metric, mean, noise, comparisons, verdict):
     differences = np.random.default_rng(0).normal(scale=noise, size=(4, 400))
-    row = SimpleNamespace(training=SimpleNamespace(steps=1, starts_like=lambda _: True))
+    row = SimpleNamespace(training=SimpleNamespace(steps=1, starts_like=lambda _: True), mean=lambda _: 0.5)
     comparison = Comparison(row, row, {metric: differences - differences.mean() + mean}, None)
     comparison.corrected_p[metric] = holm([comparison.intervals[metric].p_value, *[1] * (comparisons - 1)])[0]
     assert comparison.verdict(metric).startswith(verdict)
     assert ("chance" in comparison.verdict(metric)) == (comparisons > 1)
+
+
+def test_scores_that_are_all_zero_tell_nothing():
+    row = SimpleNamespace(mean=lambda _: 0.0)
+    comparison = Comparison(row, row, {"CIDEr": np.zeros((2, 5))}, None)
+    assert (comparison.outcome(), comparison.verdict()) == ("undecided", "cannot tell (every score is 0)")
