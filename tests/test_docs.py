@@ -38,6 +38,7 @@ def test_the_guides_commands_run(page, count, command, tiny, tmp_path, monkeypat
         assert command("evaluate", last["dir"], *own, "--json", split="val").json == last["val"]
 
 
+@pytest.mark.slow
 def test_the_python_guide_runs_as_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text("\n".join(blocks("docs/python.md", "python")), "utf-8")
     environment = os.environ | {"OMP_NUM_THREADS": "1"}

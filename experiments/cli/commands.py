@@ -276,7 +276,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.", show_default=False)],
     keys: Keys = None,
 ) -> None:
-    """Write a model to pass on: safetensors, its settings and a model card. transformers loads a pretrained one."""
+    """Write a model to pass on. The folder has safetensors and a model card, and transformers loads a tuned VLM."""
     with working():
         folder = export_run(find_run(run), output, parse_arguments(keys or ()))
     show(f"The model is in {folder}")

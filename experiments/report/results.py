@@ -120,7 +120,7 @@ class Comparison:
     def verdict(self, metric: str = MAIN) -> str:
         interval, outcome = self.intervals[metric], self.outcome(metric)
         if metric == MAIN and self.scores_nothing(metric):
-            return f"{CANNOT_TELL} (every score is 0)"
+            return "cannot tell: every score is 0"
         if not self.differences[metric].any():
             return "no difference on any image"
         if outcome == "undecided":

@@ -10,7 +10,7 @@ import torch
 from captionrl.encoders import PATCHES, READY, Encoder
 from captionrl.encoders.spec import RANDOM_WEIGHTS
 from captionrl.errors import UserError
-from captionrl.features import PIXELS
+from captionrl.features import PIXELS, Features
 from captionrl.networks.base import Network, Shapes, evaluating
 from captionrl.networks.decoders import Decoder, DecoderSettings, TunedEncoderPolicy, find_decoder, make_decoder
 from captionrl.networks.layers import calibrate
@@ -49,8 +49,10 @@ def new_policy(config: XeConfig, datamodule: CaptionDataModule) -> Policy:
         policy.start_at_frequencies(torch.tensor(tokens).bincount(minlength=tokenizer.size))
     else:
         policy.start_at_frequencies(data.corpus.word_counts(datamodule.splits["train"]))
-    calibrated: Policy = with_feature_statistics(policy, datamodule)
-    return calibrated
+    features = _calibration_features(policy, datamodule)
+    with torch.no_grad(), evaluating(policy):
+        calibrate(policy, policy.decoder_features(features) if isinstance(policy, TunedEncoderPolicy) else features)
+    return policy
 
 
 def _settings(config: XeConfig, data: PreparedData) -> DecoderSettings:
@@ -74,16 +76,15 @@ def _shapes(settings: DecoderSettings, datamodule: CaptionDataModule) -> Shapes:
     return shapes
 
 
-@torch.no_grad()
 def with_feature_statistics(network: Network, datamodule: CaptionDataModule) -> Any:
     """A new network standardises its features by the mean and the spread of some training images."""
-    images = _evenly_spaced_images(datamodule, CALIBRATION_IMAGES)
-    features = {level: datamodule.reader.levels[level].read(images) for level in network.levels}
-    if isinstance(network, TunedEncoderPolicy):
-        with evaluating(network):
-            features = network.decoder_features(features)
-    calibrate(network, features)
+    calibrate(network, _calibration_features(network, datamodule))
     return network
+
+
+def _calibration_features(network: Network, datamodule: CaptionDataModule) -> Features:
+    images = _evenly_spaced_images(datamodule, CALIBRATION_IMAGES)
+    return {level: datamodule.reader.levels[level].read(images) for level in network.levels}
 
 
 def some_captions(datamodule: CaptionDataModule) -> list[str]:

@@ -109,6 +109,7 @@ def test_a_checkpoint_runs_a_users_file_only_if_it_is_named_again(tiny, tmp_path
     assert ran.exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_see_all_the_data_and_give_the_scores_of_one(tmp_path):
     script = Path(__file__).with_name("stock_ranks.py")
     ended = subprocess.run(

@@ -32,6 +32,7 @@ def test_eq_18_learns_to_weight_the_word_that_decides_the_reward():
     assert weights[tokens == A].mean() > 0.8 > 0.3 > weights[tokens != A].mean()
 
 
+@pytest.mark.slow
 def test_the_exact_gradient_finds_the_colour_word_on_the_scenes(tmp_path):
     keys = colour_credit.task(0, tmp_path) | colour_credit.REN | {"trainer.max_steps": 240}
     assert colour_credit.colour_weight(experiments.train("rl-scst", keys)) > 2

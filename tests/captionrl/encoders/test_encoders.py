@@ -23,7 +23,7 @@ from experiments.training.runner import train
 def test_backbones_give_a_pooled_feature_and_two_grids(name, size, shapes):
     spec, picture = EncoderSpec(name, "random", image_size=size, grid_size=3), Image.effect_noise((50, 30), 80)
     (levels,), (again,) = (Encoder(spec).encode([picture]) for _ in range(2))
-    assert [tuple(vectors.shape) for vectors in levels.values()] == shapes
+    assert [tuple(vectors.shape) for vectors in levels.values()] == [*shapes, (size * size, 3)]
     torch.testing.assert_close(levels, again, atol=0, rtol=0)
 
 

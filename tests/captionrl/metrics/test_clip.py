@@ -176,6 +176,7 @@ def test_evaluate_and_score_report_both(command, mlpr_run, scenes, tiny_clip, pl
     assert "CLIPScore was left out: found no file" in bare.err and images[0].id in bare.err
 
 
+@pytest.mark.slow
 def test_the_rewards_train_beside_mlpr_ren_and_sn_on_two_ranks(mlpr_run, tiny, tiny_clip):
     keys = tiny | {"start_from": mlpr_run, "rewards.sn.weight": 0.3, "ren.gamma": 15, "rl-mlpr.trainer.max_steps": 2}
     keys |= {

@@ -40,6 +40,7 @@ def test_cider_of_one_image_warns():
         assert CiderD()(["a dog"], [["a dog"]]) == 0
 
 
+@pytest.mark.slow
 def test_five_images_on_two_to_four_ranks_score_as_in_one_process(tmp_path):
     command = [sys.executable, Path(__file__).with_name("ranks.py"), tmp_path]
     subprocess.run(command, input=json.dumps([PREDICTIONS, REFERENCES]), text=True, check=True, timeout=300)

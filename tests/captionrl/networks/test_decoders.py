@@ -100,6 +100,7 @@ def test_bf16_gives_the_log_probabilities_and_gradients_of_fp32_up_to_rounding(n
     assert (ours - theirs).norm() < 0.1 * theirs.norm()
 
 
+@pytest.mark.slow
 def test_it_learns_the_scenes(name, tiny):
     keys = {"decoder": name, "scene_count": 320, "batch_size": 16, "trainer.max_epochs": 14}
     keys |= {"decoder.dropout": 0.0, "optimiser.lr": 0.015, "trainer.check_val_every_n_epoch": 7}

@@ -26,6 +26,7 @@ def in_both_forms(request):
 
 @pytest.mark.parametrize("shortlist", [1, 3, 32])  # the first two are too short for some words
 @pytest.mark.parametrize("name", ["attention", "transformer"])
+@pytest.mark.slow
 def test_greedy_search_and_lookahead_give_the_same_captions(name, shortlist, in_both_forms, monkeypatch):
     monkeypatch.setattr(search, "SHORTLIST", shortlist)
     decoder, images, guide = parts.decoder(name), parts.regions([3, 5, 2] * 6), parts.judge(EmbeddingNetwork)
@@ -68,6 +69,7 @@ def test_no_softmax_is_kept_for_the_backward_pass(fixed_shapes):
 
 
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.slow
 def test_sampling_compiles_without_a_graph_break(name, fixed_shapes):
     decoder, features = parts.decoder(name, dropout=0.1).train(), parts.stacked(parts.regions())
     torch.compiler.reset()

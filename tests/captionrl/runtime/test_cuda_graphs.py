@@ -62,6 +62,7 @@ def trained(name, bf16, device):
 @pytest.mark.parametrize(
     ("name", "bf16"), [*((name, False) for name in DECODERS), ("haf", True), ("transformer", True)]
 )
+@pytest.mark.slow
 def test_training_is_the_same_with_and_without_graphs(name, bf16, device, replays, monkeypatch):
     with_graphs, count = trained(name, bf16, device), len(replays)
     monkeypatch.setenv(SWITCH, "0")

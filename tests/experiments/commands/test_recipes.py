@@ -72,6 +72,7 @@ def built(monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", ROWS)
+@pytest.mark.slow
 def test_row(recipe, tiny, built):
     decoder, learners, weights, losses = ROWS[recipe]
     # A seed of its own, so that the last stage is not one that another test has finished.
@@ -166,6 +167,7 @@ def test_the_gamma_sweep():
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
+@pytest.mark.slow
 def test_every_decoder_trains_with_every_reward_and_baseline_on_regions(decoder, tiny, region_data):
     rewards = {f"rewards.{name}.weight": 0.5 for name in ("bleu", "rouge", "sn")}
     for baseline in BASELINES:

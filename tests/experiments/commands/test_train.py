@@ -155,9 +155,8 @@ def test_a_handful_of_images_is_enough_to_learn_from_at_the_default_settings(com
 
 
 def test_a_model_that_does_not_fit_is_refused_before_any_stage_trains(command, mlpr_run, own_data, tmp_path):
-    failed = command(
-        "train", "rl-mlpr", start_from=mlpr_run, data=own_data, size="tiny", min_count=9, runs_dir=tmp_path
-    )
+    keys = {"rewards.vision_language.network": mlpr_run, "data": own_data, "min_count": 9}
+    failed = command("train", "rl-mlpr", size="tiny", runs_dir=tmp_path, **keys)
     assert "data=scenes min_count=1" in failed.err and "training in" not in failed.err
 
 

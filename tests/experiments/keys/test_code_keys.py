@@ -136,6 +136,7 @@ def clone(copied):
     ],
     ids=lambda value: getattr(value, "__qualname__", ""),
 )
+@pytest.mark.slow
 def test_an_edit_changes_the_keys_of_the_stages_that_use_it(clone, part, stale):
     clone.add_statement(part)
     assert clone.changed() == stale
@@ -226,6 +227,7 @@ def test_a_setting_counts_if_it_is_not_at_its_default_or_the_code_reads_it(monke
         assert (keys[1] != before) == matters
 
 
+@pytest.mark.slow
 def test_keys_are_the_same_in_another_process():
     script = (
         "from experiments.config.plan import plan; from experiments.training.stage_keys import stage_key\n"

@@ -31,6 +31,7 @@ def last(design, row):
 
 @pytest.mark.parametrize("keys", ["size=paper", "size=small", SHRUNK], ids=["paper", "small", "shrunk"])
 @pytest.mark.parametrize("study", BUILT_IN)
+@pytest.mark.slow
 def test_every_shipped_comparison_has_equal_steps_and_two_models(design, study, keys):
     if study == "pretrained":  # it has no word decoder to shrink, and its own model would be downloaded
         keys = "size=tiny vlm-xe.trainer.max_epochs=2" if keys == SHRUNK else f"{keys} model=tiny"

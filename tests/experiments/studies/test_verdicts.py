@@ -160,4 +160,4 @@ def test_verdicts(metric, mean, noise, comparisons, verdict):
 def test_scores_that_are_all_zero_tell_nothing():
     row = SimpleNamespace(mean=lambda _: 0.0)
     comparison = Comparison(row, row, {"CIDEr": np.zeros((2, 5))}, None)
-    assert (comparison.outcome(), comparison.verdict()) == ("undecided", "cannot tell (every score is 0)")
+    assert (comparison.outcome(), comparison.verdict()) == ("undecided", "cannot tell: every score is 0")
