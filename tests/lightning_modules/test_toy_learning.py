@@ -3,6 +3,7 @@
 from itertools import pairwise
 from unittest.mock import Mock
 
+import pytest
 import torch
 
 import experiments
