@@ -6,7 +6,7 @@ from typing import Any
 lazy import python_calamine
 
 from captionrl.errors import UserError
-from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns, image_column
+from datamodules.annotations.columns import Columns, image_column
 from datamodules.annotations.entries import (
     Annotations,
     Collector,
@@ -17,7 +17,7 @@ from datamodules.annotations.entries import (
     split_of,
 )
 from datamodules.annotations.headerless import guess_columns
-from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, is_comment
+from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, columns_if_header, is_comment
 
 SPREADSHEET_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 
@@ -91,12 +91,7 @@ def _text(cell: object) -> str:
 def _read_sheet(path: Path, name: str, rows: Rows) -> Annotations | None:
     collector = Collector(path, f"sheet {quote(name)}, row")
     for index, (number, header) in enumerate(rows[:HEADER_WITHIN_LINES]):
-        try:
-            columns = find_columns(header)
-        except AmbiguousColumnsError as error:
-            raise collector.error(number, str(error)) from error
-        if columns:
-            collector.titles = tuple(title.strip() for title in header)
+        if columns := columns_if_header(collector, number, header):
             return _collect(collector, rows[index + 1 :], header, columns)
     return None
 

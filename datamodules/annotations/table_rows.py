@@ -5,13 +5,24 @@ from collections.abc import Iterable
 
 from captionrl.images.loading import is_image_name
 from datamodules.annotations.captions import FLAGGED, flag_keys, is_blank, truth
-from datamodules.annotations.columns import Columns
+from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
 from datamodules.annotations.entries import IMAGE_SUFFIX, Collector, quote
 from datamodules.annotations.split_columns import row_splits
 from datamodules.annotations.token_files import NumberedNames
 
 HEADER_WITHIN_LINES = 50
 _NAMES_A_FILE = re.compile(IMAGE_SUFFIX)
+
+
+def columns_if_header(collector: Collector, number: int, cells: list[str]) -> Columns | None:
+    """The collector keeps a header's titles."""
+    try:
+        columns = find_columns(cells)
+    except AmbiguousColumnsError as error:
+        raise collector.error(number, str(error)) from error
+    if columns:
+        collector.titles = tuple(title.strip() for title in cells)
+    return columns
 
 
 def add_rows(

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from captionrl.errors import UserError
 from captionrl.images.loading import is_image_name
-from datamodules.annotations.columns import AmbiguousColumnsError, Columns, find_columns
+from datamodules.annotations.columns import Columns
 from datamodules.annotations.entries import IMAGE_SUFFIX, Annotations, Collector, NotAnnotationsError, quote, read_text
 from datamodules.annotations.headerless import guess_columns
-from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, is_comment
+from datamodules.annotations.table_rows import HEADER_WITHIN_LINES, add_rows, columns_if_header, is_comment
 from datamodules.annotations.token_files import CAPTION_NUMBER, FIRST_TOKEN_LINE, read_tokens
 
 _DELIMITERS = "\t,;|"
@@ -47,12 +47,7 @@ def _read_known_table(path: Path, text: str) -> Annotations:
         start += len(line) + 1
         for delimiter in _DELIMITERS:
             header = _cells(collector, line[:10_000], delimiter)
-            try:
-                columns = find_columns(header)
-            except AmbiguousColumnsError as error:
-                raise collector.error(number, str(error)) from error
-            if columns:
-                collector.titles = tuple(title.strip() for title in header)
+            if columns := columns_if_header(collector, number, header):
                 return _read_rows(collector, text[start:], number + 1, delimiter, header, columns)
         if line.strip() and not line.startswith("#"):
             above = (number, line)
