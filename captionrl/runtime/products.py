@@ -1,8 +1,9 @@
 """Matrix products in the form that runs fastest for a decoder's shapes.
 
 A decoding step has few input rows and large weights, so in fp32 on a CPU most of its time goes into reading the
-weights. We cut the weights into blocks of consecutive rows. One thread reads each block, once and in order, and the
-block stays in that core's cache.
+weights. With MKL's AVX2 kernels, we cut the weights into blocks of consecutive rows. One thread reads each block, once
+and in order, and the block stays in that core's cache. Its AVX-512 kernels are slower that way, and faster with the
+weights as the left factor.
 
 In bf16 on a CPU, oneDNN compiles a kernel for each new shape, which takes longer than a small product and keeps a
 megabyte. Captions end at different steps, so rows are padded to one of a few counts.
@@ -14,6 +15,11 @@ from torch import Tensor
 
 FEW_ROWS, MANY_WEIGHTS = 256, 750_000
 OUTPUT_BLOCK, SUMMED_BLOCK = 128, 256  # rows of the weights
+TRANSPOSED_ROWS = range(8, 65)
+# MKL uses AVX-512 only on Intel's processors.
+MKL_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and "Intel" in str(
+    torch.cpu.get_capabilities().get("cpu_name")
+)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -28,7 +34,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
         result = padded_linear(inputs, weight, bias)
         return result if out is None else out.copy_(result)
     out = inputs.new_empty(len(inputs), len(weight)) if out is None else out
-    blocked_rows = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _is_memory_bound(inputs, weight) else 0
+    if MKL_HAS_AVX512 and len(inputs) in TRANSPOSED_ROWS and _is_memory_bound(inputs, weight):
+        return torch.add((weight @ inputs.T).T, bias, out=out)
+    blocked_rows = len(weight) // OUTPUT_BLOCK * OUTPUT_BLOCK if _gains_from_blocks(inputs, weight) else 0
     if blocked_rows:
         blocks = weight[:blocked_rows].unflatten(0, (-1, OUTPUT_BLOCK))
         parts = torch.bmm(inputs.expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1)
@@ -55,10 +63,14 @@ def pad_rows(rows: Tensor) -> Tensor:
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     """`gradient @ weight`."""
-    if not _is_memory_bound(gradient, weight) or len(weight) % SUMMED_BLOCK:
+    if not _gains_from_blocks(gradient, weight) or len(weight) % SUMMED_BLOCK:
         return (pad_rows(gradient) @ weight)[: len(gradient)]
     blocks = weight.unflatten(0, (-1, SUMMED_BLOCK))
     return torch.bmm(gradient.unflatten(1, blocks.shape[:2]).transpose(0, 1), blocks).sum(0)
+
+
+def _gains_from_blocks(rows: Tensor, weight: Tensor) -> bool:
+    return not MKL_HAS_AVX512 and _is_memory_bound(rows, weight)
 
 
 def _is_memory_bound(rows: Tensor, weight: Tensor) -> bool:

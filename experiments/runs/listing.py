@@ -39,8 +39,9 @@ def list_runs(runs_dir: Path) -> list[Listed]:
         raise UserError(f"There is no folder {runs_dir}. Give the one that training had as runs_dir.")
     entries = sorted(path.parent for path in runs_dir.glob("[!.]*/run.json"))
     links = {path: path.resolve() for path in entries if path.is_symlink()}
+    now = time.time()
     runs = [
-        _describe(path, [link.name for link, target in links.items() if target == path.resolve()])
+        _describe(path, [link.name for link, target in links.items() if target == path.resolve()], now)
         for path in entries
         if path not in links
     ]
@@ -57,10 +58,8 @@ def folder_size(path: Path) -> int:
     return size
 
 
-def _describe(path: Path, names: list[str]) -> Listed:
-    age = time.time() - max(
-        file.stat().st_mtime for file in (path / "run.json", path / "curves.jsonl") if file.exists()
-    )
+def _describe(path: Path, names: list[str], now: float) -> Listed:
+    age = now - max(file.stat().st_mtime for file in (path / "run.json", path / "curves.jsonl") if file.exists())
     run = Listed(str(path.absolute()), stage_name(path) or path.name, names, age, folder_size(path))
     with suppress(UserError, FileNotFoundError):
         folder = StageFolder(path)

@@ -16,9 +16,11 @@ from tests import parts
 from tests.parts import A, B, C
 
 
-@pytest.mark.parametrize("rows", [1, 7, FEW_ROWS, FEW_ROWS + 1])
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("rows", [1, 9, FEW_ROWS, FEW_ROWS + 1])
 @pytest.mark.parametrize("words", [21, 512, 531])
-def test_every_form_of_the_product_equals_torchs(monkeypatch, rows, words):
+def test_every_form_of_the_product_equals_torchs(monkeypatch, rows, words, avx512):
+    monkeypatch.setattr(products, "MKL_HAS_AVX512", avx512)
     monkeypatch.setattr(products, "MANY_WEIGHTS", 0)
     head, inputs, gradient = WordHead(6, words).requires_grad_(False), torch.randn(rows, 6), torch.randn(rows, words)
     assert_close(linear(inputs, head.weight, head.bias), head(inputs))

@@ -1,6 +1,8 @@
 """Listing runs, and finding one by its recipe or its name."""
 
+import os
 import shutil
+import time
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +20,11 @@ def runs(tiny, tmp_path, monkeypatch):
     """An older and a newer run of one recipe, in ./runs."""
     monkeypatch.chdir(tmp_path)
     trained = [train("pretrain-xe", tiny | keys).dir for keys in ({}, {"seed": 1, "optimiser.lr": 0.02})]
-    return [shutil.copytree(path, Path("runs", path.name), copy_function=shutil.copy) for path in trained]
+    copies = [shutil.copytree(path, Path("runs", path.name)) for path in trained]
+    for seconds_old, copy in zip((20, 10), copies, strict=True):
+        for file in copy.iterdir():
+            os.utime(file, (time.time() - seconds_old,) * 2)
+    return copies
 
 
 def test_the_list_has_each_runs_state_and_only_the_keys_that_differ(command, runs):
