@@ -12,6 +12,13 @@ from experiments.training import runner
 os.environ["WANDB_MODE"] = "disabled"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "cluster" or "ablated" in item.fixturenames:  # these start processes
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

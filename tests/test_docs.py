@@ -23,6 +23,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(("page", "count"), [("docs/extending.md", 8), ("docs/recipes.md", 4), ("docs/python.md", 2)])
+@pytest.mark.slow
 def test_the_guides_commands_run(page, count, command, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source in blocks(page, "python") + blocks(page, "yaml"):

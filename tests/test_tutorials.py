@@ -55,12 +55,14 @@ def test_try_my_reward(follow):
     assert "reward/short" in Path("first-look.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_compare_methods(follow):
     follow("try-my-reward", commands=False)
     assert "short" in follow("compare-methods")[-1]
     assert len(list(Path("runs").glob("*/result.json"))) == 6  # two seeds of XE and of each row, and nothing twice
 
 
+@pytest.mark.slow
 def test_reproduce_a_paper(follow):
     draw(Path("test2014/COCO_test2014_000000000001.jpg"), 0)
     Path("annotations").mkdir()
@@ -70,5 +72,6 @@ def test_reproduce_a_paper(follow):
     assert json.loads(Path("captions_test2014_captionrl_results.json").read_text())[0]["image_id"] == 1
 
 
+@pytest.mark.slow
 def test_use_a_gpu_or_cluster(follow):
     assert "rl-haf" in follow("use-a-gpu-or-cluster")[-1]

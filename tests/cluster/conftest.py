@@ -3,13 +3,6 @@ import pytest
 from tests.cluster.harness import Command
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.parent.name == "cluster":  # each starts processes
-            item.add_marker(pytest.mark.slow)
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Keys for a run of six batches an epoch on the CPU."""

@@ -196,6 +196,7 @@ def test_the_process_is_left_as_it_was_even_after_ctrl_c(tiny, tmp_path, monkeyp
     assert state() == before
 
 
+@pytest.mark.slow
 def test_a_study_takes_a_notebooks_function_and_raises_for_a_failed_row(tiny):
     broken = cell("def broken(rollout):\n    raise ValueError('no good')")["broken"]
     rows = {"plain": "rl-scst", "mine": {"recipe": "rl-scst", "rewards.mine.use": broken, "control": "plain"}}

@@ -67,6 +67,7 @@ def test_a_trainer_trains_as_train_does(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("saving", "workers"), [({"every_n_train_steps": 4}, 0), ({"every_n_epochs": 1}, 1)])
+@pytest.mark.slow
 def test_lightnings_own_checkpoints_resume_exactly(tiny, tmp_path, saving, workers):
     keys = tiny | {"rl-scst.workers": workers, "baseline": "frozen"}
     unbroken, data = build("rl-scst", keys)

@@ -19,6 +19,7 @@ from tests import parts
 from tests.parts import A, B, C, D
 
 
+@pytest.mark.slow
 def test_eq_18_learns_to_weight_the_word_that_decides_the_reward():
     """A toy captioner improves with the credit that word A gets, and loses by credit that is wasted on the others."""
     ren, batch = parts.judge(RevaluationNetwork), parts.batch([[[EOS]]] * 32)
@@ -45,6 +46,7 @@ def pretrained(recipe, tiny):
     return Checkpoint.load(outcome.folder.path), outcome.result["val"]
 
 
+@pytest.mark.slow
 def test_sn_ranks_a_paraphrase_above_another_images_caption(tiny):
     model, _ = pretrained("pretrain-sn", tiny)
     ids = {word: number for number, word in enumerate(model.vocabulary.words, 4)}
@@ -60,6 +62,7 @@ def test_sn_ranks_a_paraphrase_above_another_images_caption(tiny):
         assert candidates[own] @ paraphrases[own] > candidates[own] @ same_wording[other]
 
 
+@pytest.mark.slow
 def test_the_embedding_retrieves_scenes(tiny):
     _, scores = pretrained("pretrain-embedding", tiny)
     assert scores["text-to-image R@5"] > 0.7  # chance is 5 of 40

@@ -29,6 +29,7 @@ def coverage(trials, truth=TRUTH):
 @pytest.mark.parametrize(
     ("seeds", "noise_share", "most"), [(3, 0, 0.965), (3, 0.5, 0.985), (3, 1, 0.995), (2, 0.5, 0.995), (5, 0.5, 0.98)]
 )
+@pytest.mark.slow
 def test_coverage_at_every_mix_of_variances(seeds, noise_share, most):
     generator = np.random.default_rng(seeds)
     found = [coverage(simulate(generator, seeds, seed_share, noise_share)) for seed_share in SEED_SHARES]
@@ -116,6 +117,7 @@ def test_the_width_with_more_seeds_is_foreseen():
 
 @pytest.mark.parametrize(("seed_share", "noise_share"), [(1, 0), (0.8, 0.5), (0, 1)])
 @pytest.mark.parametrize("resolution", [2, 2.5, 4])  # with all twelve seeds, the usual half width is 2.2
+@pytest.mark.slow
 def test_adding_seeds_until_it_is_narrow_keeps_the_coverage(seed_share, noise_share, resolution):
     def stopped(trial):
         return trial[: next((seeds for seeds in range(4, 12) if is_resolved(trial[:seeds], resolution)), 12)]

@@ -67,6 +67,7 @@ def test_keys_may_have_dashes_as_a_sweep_agent_passes_them(command, tiny):
     assert "Expected key=value" in command("train", "pretrain-xe", "--jsno").err
 
 
+@pytest.mark.slow
 def test_a_search_tunes_the_last_stage_on_validation_and_goes_on_where_it_was(command, tiny, tmp_path):
     keys = tiny | {"runs_dir": tmp_path, "optimiser.lr": "log:1e-4..1e-2", "baseline": "one-of:none,greedy"}
     keys["rewards.bleu.weight"] = 0.5

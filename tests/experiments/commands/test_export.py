@@ -61,6 +61,7 @@ def test_the_card_has_the_data_and_the_scores(mlpr_run, exported):
     ("family", "keys"),
     [("smolvlm", {}), ("smolvlm", {"lora": None, "beam_size": 1}), ("qwen", {}), ("blip", {"prompt": ""})],
 )
+@pytest.mark.slow
 def test_transformers_alone_gives_the_same_captions(family, keys, tiny, photos, tmp_path, capsys):
     base = save(family, tmp_path / "base")
     run = train("vlm-xe", tiny | keys | {"model": base, "scene_count": 8, "trainer.max_steps": 4, "max_length": 6})

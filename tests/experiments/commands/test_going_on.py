@@ -43,6 +43,7 @@ def test_known_words_keep_their_weights_and_new_ones_share_those_of_unk(recipe, 
     torch.testing.assert_close(new.head.bias[shared].logsumexp(0), old.head.bias[UNK])
 
 
+@pytest.mark.slow
 def test_a_run_on_another_vocabulary_learns_it_and_loads_with_its_start(tiny, mlpr_run, other_data):
     keys = tiny | other_data | {"start_from": mlpr_run}
     run = train("pretrain-xe", keys | {"trainer.max_steps": 40, "optimiser.lr": 0.02})
@@ -64,6 +65,7 @@ def test_sub_words_write_what_they_never_saw(keep_case, written):
     assert len(tokenizer.encode("dog")) == 1
 
 
+@pytest.mark.slow
 def test_a_decoder_keeps_case_and_punctuation_through_rl_and_export(tiny, other_data, tmp_path):
     keys = {"decoder.keep_case": True, "pretrain-xe.trainer.max_steps": 40, "pretrain-xe.optimiser.lr": 0.02}
     run = train("rl-scst", tiny | other_data | keys | {"rl-scst.trainer.max_steps": 2, "ren.gamma": 1})

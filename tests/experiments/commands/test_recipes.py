@@ -102,6 +102,7 @@ def test_row(recipe, tiny, built):
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
 def test_every_recipe_loads_at_every_size(size):
     for recipe in NAMES:
         stages = plan(recipe, {"size": size, "data": "coco"})

@@ -61,6 +61,7 @@ def test_the_same_seed_gives_the_same_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["rl-scst", "rl-mlpr"])
+@pytest.mark.slow
 def test_rl_starts_as_the_xe_model_decodes_and_at_its_own_rate(recipe, tiny):
     keys = {"pretrain-xe.trainer.max_epochs": 12, f"{recipe}.optimiser.lr": 1e-30}
     if recipe == "rl-mlpr":
@@ -147,6 +148,7 @@ def test_a_number_of_steps_lifts_only_the_built_in_limit_on_epochs(tmp_path, tra
     assert plan(str(tmp_path / "rl.yaml"), {})[-1].config.trainer["max_epochs"] == epochs
 
 
+@pytest.mark.slow
 def test_a_handful_of_images_is_enough_to_learn_from_at_the_default_settings(command, own_data, tmp_path):
     keys = {"data": own_data, "size": "small", "encoder": "patches", "decoder.width": 64, "runs_dir": tmp_path}
     (stage,) = command("train", "pretrain-xe", "--json", **keys).json["stages"]

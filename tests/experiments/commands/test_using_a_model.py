@@ -130,6 +130,7 @@ def test_an_ensemble_refuses_models_that_do_not_fit(command, mlpr_run, tmp_path,
 
 
 @pytest.mark.parametrize(("more", "status"), [([], 0), ([__file__], 1)])
+@pytest.mark.slow
 def test_the_script_prints_all_and_keeps_its_status_though_it_skips_teardown(mlpr_run, scenes, more, status):
     script = "from experiments.cli.script import run; run()"
     words = [sys.executable, "-c", script, "caption", mlpr_run, scenes / "images", *more]
@@ -137,6 +138,7 @@ def test_the_script_prints_all_and_keeps_its_status_though_it_skips_teardown(mlp
     assert (finished.returncode, len(finished.stdout.splitlines())) == (status, 64)
 
 
+@pytest.mark.slow
 def test_captioner_imports_none_of_the_training_code():
     others = {"datamodules", "rewards", "lightning_modules", "experiments", "pytorch_lightning", "wandb"}
     code = f"import sys; from captionrl import Captioner; print(set(sys.modules) & {others})"
@@ -228,6 +230,7 @@ def test_a_damaged_training_image_is_left_out_and_a_held_out_one_stops_the_run(c
     "captions",
     [("一只狗在草地上跑", "两只猫在床上睡觉"), ("собака бежит по траве", "два кота спят"), ("कुत्ता दौड़ता है", "बिल्ली")],
 )
+@pytest.mark.slow
 def test_one_caption_per_image_in_another_language(command, tiny, tmp_path, captions):
     for number in range(40):
         Image.new("RGB", (16, 16), (255 * (number % 2), number, 0)).save(tmp_path / f"{number}.png")

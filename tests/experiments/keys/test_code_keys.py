@@ -239,6 +239,7 @@ def test_keys_are_the_same_in_another_process():
 
 
 @pytest.mark.parametrize("recipe", ["rl-haf", "rl-mlpr"])
+@pytest.mark.slow
 def test_all_code_that_runs_in_a_training_step_is_in_the_key(recipe, tiny, tmp_path):
     """Fails when a new class is reached only through an argument. Add that class to ROOTS or ONLY_WITH."""
     runner = Runner(plan(recipe, tiny | {"runs_dir": str(tmp_path), "trainer.max_steps": 1}))

@@ -168,6 +168,7 @@ def test_a_study_refuses_copies_of_a_file_that_it_cannot_tell_apart(project, tin
         design_of(rows, tiny)
 
 
+@pytest.mark.slow
 def test_a_file_that_a_decoder_reads_on_one_rank_only_counts(project, tiny):
     source = """
 import torch.distributed as dist

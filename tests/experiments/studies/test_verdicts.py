@@ -99,6 +99,7 @@ def test_another_metric_trains_nothing_again_and_the_plan_estimates_power(ablate
     assert "too few images" in ablate("--plan", resolution=1e-5).out
 
 
+@pytest.mark.slow
 def test_seeds_are_added_until_the_intervals_are_narrow_or_the_budget_is_spent(ablate, command, tmp_path):
     spent = ablate("--json", resolution=1e-5, max_seeds=3).json
     assert [each["seeds"] for each in spent["comparisons"]] == [3, 3] and "Raise max_seeds" in spent["notes"][-1]
