@@ -62,6 +62,7 @@ class Bench:
     device: str = "cpu"
     precision: str = "32-true"
     same_allocator: bool = False  # the peer's process keeps freed memory too
+    counts_products: bool = True
 
     @property
     def warm_up(self) -> int:
@@ -123,7 +124,7 @@ def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int, 
         if step in (bench.warm_up, timed):  # between them, the host may run ahead of a GPU
             ends.append(bench.now())
             peaks.append(bench.peak_megabytes())
-        if step == timed:
+        if step == timed and bench.counts_products:
             counting.enter_context(patch.dict(os.environ, {cuda_graphs.SWITCH: "0"}))  # a replay hides its products
             counting.enter_context(counter)
 
