@@ -1,7 +1,6 @@
 """A pretrained model's steps and extraction on generated photos, alone or beside TRL. It downloads the model."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +22,6 @@ WORDS = ("a", "the", "dog", "child", "red", "small", "runs", "sits", "on", "near
 
 
 def time_pretrained(bench: Bench, with_trl: bool) -> None:
-    bench = replace(bench, counts_products=False)  # torch's counter fails on the gradient that the frozen head takes
     photos = bench.folder / "photos"
     write_photos(photos)
     data = {"data": str(photos), "model": MODEL, "max_length": SHARED["max_length"]}

@@ -62,7 +62,6 @@ class Bench:
     device: str = "cpu"
     precision: str = "32-true"
     same_allocator: bool = False  # the peer's process keeps freed memory too
-    counts_products: bool = True
 
     @property
     def warm_up(self) -> int:
@@ -113,23 +112,32 @@ class Bench:
         return time.perf_counter()
 
 
-def time_stage(bench: Bench, recipe: str, keys: Mapping[str, Any], images: int, as_command: bool = True) -> Timing:
+def time_stage(
+    bench: Bench,
+    recipe: str,
+    keys: Mapping[str, Any],
+    images: int,
+    as_command: bool = True,
+    count_products: bool = False,
+) -> Timing:
+    """`count_products` takes further steps under torch's counter, which fails on a pretrained model's frozen head."""
     if as_command:
         keep_freed_memory()
     idle, ends, peaks, counter = bench.peak_megabytes(), [], [], FlopCounterMode(display=False)
     timed, steps = bench.warm_up + bench.steps, count(1)
+    last = timed + COUNTED if count_products else timed
 
     def after_step(*_: Any) -> None:
         step = next(steps)
         if step in (bench.warm_up, timed):  # between them, the host may run ahead of a GPU
             ends.append(bench.now())
             peaks.append(bench.peak_megabytes())
-        if step == timed and bench.counts_products:
+        if step == timed and count_products:
             counting.enter_context(patch.dict(os.environ, {cuda_graphs.SWITCH: "0"}))  # a replay hides its products
             counting.enter_context(counter)
 
     with tempfile.TemporaryDirectory() as runs, ExitStack() as counting, register_optimizer_step_post_hook(after_step):
-        own = {"runs_dir": runs, "batch_size": images, "optimiser.lr": STILL, "trainer.max_steps": timed + COUNTED}
+        own = {"runs_dir": runs, "batch_size": images, "optimiser.lr": STILL, "trainer.max_steps": last}
         (outcome,) = train(recipe, bench.keys | dict(keys) | own | {"trainer.precision": bench.precision})
         curves = list(map(json.loads, outcome.folder.curves.read_text().splitlines()))
     lengths = [values["samples/length"] for values in curves if "samples/length" in values]
@@ -147,7 +155,7 @@ def _time_steps(bench: Bench) -> None:
     print(f"\nThe matrix-product limit is {limit / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads.")
     header("step", "decoder", *(f"{images} images: time, share of the limit" for images in BATCHES))
     for method, decoder in STAGES:
-        timings = [time_stage(bench, *bench.stage(method, decoder), images) for images in BATCHES]
+        timings = [time_stage(bench, *bench.stage(method, decoder), images, count_products=True) for images in BATCHES]
         row(method, decoder, *(f"{1000 * t.seconds:.0f} ms, {t.flops / t.seconds / limit:.0%}" for t in timings))
 
 
