@@ -20,7 +20,7 @@ from captionrl.encoders.spec import EncoderSpec
 from captionrl.errors import UserError
 from captionrl.features import INPUTS, LAYOUT, POOLED
 from captionrl.images.loading import load_image
-from captionrl.pretrained.cpu_attention import speed_up_tower
+from captionrl.pretrained.cpu_tower import speed_up_tower
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
 from captionrl.pretrained.prompts import Prompter, on_device
 from captionrl.runtime.progress import notice
@@ -111,6 +111,7 @@ class PretrainedEncoder(nn.Module):
             or not given <= PLAIN_ARGUMENTS
             or set(layer_types) != {"full_attention"}
             or config._attn_implementation != "sdpa"
+            or not model.get_decoder().is_backend_compatible()  # it lets a caller supply the attention
             or not hasattr(model.config, "image_token_id")
         ):
             return False

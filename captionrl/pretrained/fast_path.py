@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-lazy from transformers import DynamicCache
 
 from captionrl.features import INPUTS, LAYOUT, Features
 from captionrl.networks.rows import ActiveCaptions
-from captionrl.pretrained.cpu_attention import speed_up_language_model
+from captionrl.pretrained.attention import Attention, Cache, KeysValues, NextToken, WithinImage, take_over_attention
 from captionrl.pretrained.encoder import from_digits
+from captionrl.pretrained.prefix_tree import PrefixTree
 
 
 class Prompts(NamedTuple):
@@ -18,23 +18,24 @@ class Prompts(NamedTuple):
     mask: Tensor  # (B, P)
     positions: Tensor  # (B, P, axes)
 
-    def last_of(self, hidden: Tensor) -> Tensor:
-        """(B, D), the output at each prompt's last place, which predicts a caption's first token."""
-        return hidden[torch.arange(len(hidden), device=hidden.device), self.mask.sum(1) - 1]
-
     @property
-    def next_position(self) -> Tensor:  # (B,)
-        return self.positions.amax((1, 2)) + 1
+    def sees(self) -> Tensor:  # (B, P, P)
+        return self.mask[:, None].expand(-1, self.mask.shape[1], -1).tril()
+
+    def positions_after(self, image: Tensor, depth: Tensor | int) -> Tensor:
+        """(N, axes), of tokens that have `depth` others between them and their image's prompt."""
+        return (self.positions.amax((1, 2))[image] + 1 + depth)[:, None].expand(-1, self.positions.shape[2])
+
+
+class Memory(NamedTuple):
+    prompts: Prompts
+    cache: Cache
+    first_output: Tensor  # (B, D), at each prompt's last place, which predicts a caption's first token
 
 
 class State(NamedTuple):
-    """With one row for each image after `encode`, and for each caption from then on."""
-
-    cache: Any  # the library's keys and values, which a step extends in place
-    mask: Tensor  # (N, places in the cache)
-    next_position: Tensor  # (N,)
-    axes: int
-    first_output: Tensor | None  # (N, D), until the first step has taken it
+    cache: Cache  # of each caption's own tokens
+    steps: int
 
 
 class FastPath(nn.Module):
@@ -42,70 +43,67 @@ class FastPath(nn.Module):
         """It keeps no reference to the vision tower."""
         super().__init__()
         self.language_model, self.head = model.get_decoder(), model.get_output_embeddings()
-        speed_up_language_model(self.language_model)
+        take_over_attention(self.language_model)
 
-    def encode(self, features: Features) -> State:
-        prompts, cache = self._prompts(features), DynamicCache()
-        sees = _causal(prompts.mask.shape[1], prompts.mask.device) & prompts.mask[:, None]
-        first_output = prompts.last_of(self._run(prompts.embedded, prompts.positions, sees, cache))
-        return State(cache, prompts.mask, prompts.next_position, prompts.positions.shape[2], first_output)
+    def encode(self, features: Features) -> Memory:
+        prompts = self._prompts(features)
+        mask, cache = prompts.mask, dict[nn.Module, KeysValues]()
+        attention = WithinImage(mask, prompts.sees, keep_in=cache)
+        hidden = self._run(prompts.embedded[mask], prompts.positions[mask], attention)
+        return Memory(prompts, cache, hidden[mask.sum(1).cumsum(0) - 1])
 
-    def start(self, memory: State, rows: ActiveCaptions) -> State:
-        return self.reorder(memory, rows.image)
+    def start(self, memory: Memory, rows: ActiveCaptions) -> State:
+        return State({}, 0)
 
     def reorder(self, state: State, index: Tensor) -> State:
-        cache = DynamicCache([(layer.keys[index], layer.values[index]) for layer in state.cache.layers])
-        first_output = None if state.first_output is None else state.first_output[index]
-        return State(cache, state.mask[index], state.next_position[index], state.axes, first_output)
+        cache = {
+            layer: KeysValues(keys.index_select(0, index), values.index_select(0, index))
+            for layer, (keys, values) in state.cache.items()
+        }
+        return State(cache, state.steps)
 
-    def step(self, memory: State, rows: ActiveCaptions, tokens: Tensor, state: State) -> tuple[Tensor, State]:
-        if state.first_output is not None:
-            return state.first_output, state._replace(first_output=None)
-        mask, positions = F.pad(state.mask, (0, 1), value=True), state.next_position[:, None, None]
-        hidden = self._run(
-            self._embed(tokens[:, None]), positions.expand(-1, 1, state.axes), mask[:, None], state.cache
-        )
-        return hidden[:, 0], state._replace(mask=mask, next_position=state.next_position + 1)
+    def step(self, memory: Memory, rows: ActiveCaptions, tokens: Tensor, state: State) -> tuple[Tensor, State]:
+        if state.steps == 0:
+            return rows.of(memory.first_output), State({}, 1)
+        attention = NextToken(rows, memory.cache, memory.prompts.mask, state.cache)
+        hidden = self._run(self._embed(tokens), memory.prompts.positions_after(rows.image, state.steps - 1), attention)
+        return hidden, State(attention.captions, state.steps + 1)
 
-    def outputs(self, features: Features, captions: Tensor, real: Tensor, memory: State | None) -> Tensor:
+    def outputs(self, features: Features, captions: Tensor, real: Tensor, memory: Memory | None) -> Tensor:
         """The head's input for each real token of (B, R, T) captions, in the order of `captions[real]`.
 
-        An image is one row: its prompt, and then its captions, each of which sees only the prompt and itself.
-        With `encode`'s result as `memory`, the prompt does not run again, and that memory is used up.
+        With `encode`'s result as `memory`, the prompts do not run again.
         """
-        prompts, device = self._prompts(features), captions.device
-        images, prompt_length = prompts.mask.shape
-        is_fed = F.pad(real[..., 1:], (0, 1))  # a caption's last token predicts nothing
-        place = is_fed.flatten(1).cumsum(1).view_as(is_fed) - 1  # of each fed token, after its row's prompt
-        image, caption, position = is_fed.nonzero(as_tuple=True)
-        width = max(1, int(is_fed.sum((1, 2)).max()))
-
-        def in_rows(values: Tensor, padding: int) -> Tensor:
-            return torch.full((images, width), padding, device=device).index_put((image, place[is_fed]), values)
-
-        embedded, axes = self._embed(in_rows(captions[is_fed], 0)), prompts.positions.shape[2]
-        positions = (in_rows(position, 0) + prompts.next_position[:, None])[..., None].expand(-1, -1, axes)
-        owner = F.pad(in_rows(caption, -1), (prompt_length, 0), value=-2)  # padding is -1, and the prompt -2
-        same_caption = (owner[:, :, None] == owner[:, None]) & (owner[:, None] >= 0)
-        sees = (F.pad(prompts.mask, (0, width))[:, None] | same_caption) & _causal(prompt_length + width, device)
+        prompts, tree = self._prompts(features) if memory is None else memory.prompts, PrefixTree(captions, real)
+        embedded, positions = self._embed(tree.tokens), prompts.positions_after(tree.image, tree.depth)
+        sees = torch.cat([prompts.mask[:, None].expand(-1, tree.sees.shape[1], -1), tree.sees], 2)
         if memory is None:
-            embedded, positions = (
-                torch.cat([prompts.embedded, embedded], 1),
-                torch.cat([prompts.positions, positions], 1),
-            )
-            hidden = self._run(embedded, positions, sees, None)
-            first, later = prompts.last_of(hidden), hidden[:, prompt_length:]
+            first, later = self._run_with_prompts(prompts, embedded, positions, tree.filled, sees)
         else:
-            assert memory.first_output is not None
-            first, later = memory.first_output, self._run(embedded, positions, sees[:, prompt_length:], memory.cache)
+            attention = WithinImage(tree.filled, sees, earlier=memory.cache)
+            first, later = memory.first_output, self._run(embedded, positions, attention) if len(embedded) else embedded
+        return torch.cat([first, later]).index_select(0, tree.predictors)
 
-        predictor = F.pad(place[..., :-1] + 1, (1, 0))  # a token is predicted where the one before is fed
-        return torch.cat([first[:, None], later], 1)[real.nonzero()[:, 0], predictor[real]]
+    def _run_with_prompts(
+        self, prompts: Prompts, embedded: Tensor, positions: Tensor, filled: Tensor, sees: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """In one pass: the output at each prompt's last place, and those of the tokens that follow."""
+        length, width = prompts.mask.shape[1], filled.shape[1]
+        places = torch.cat([prompts.mask, filled], 1)
+
+        def joined(of_prompts: Tensor, of_tokens: Tensor) -> Tensor:
+            table = of_tokens.new_zeros(*filled.shape, of_tokens.shape[1]).index_put((filled,), of_tokens)
+            return torch.cat([of_prompts, table], 1)[places]
+
+        attention = WithinImage(places, torch.cat([F.pad(prompts.sees, (0, width)), sees], 1))
+        hidden = self._run(joined(prompts.embedded, embedded), joined(prompts.positions, positions), attention)
+        index = (places.flatten().cumsum(0) - 1).view_as(places)  # padding has that of the token before it
+        return hidden[index[:, length - 1]], hidden[index[:, length:][filled]]
 
     def idle_pass(self, device: torch.device) -> None:
         """One token through every layer."""
-        zero = torch.zeros(1, 1, 1, dtype=torch.long, device=device)
-        self._run(self._embed(zero[0]), zero, zero == 0, None)
+        zero = torch.zeros(1, 1, dtype=torch.long, device=device)
+        self._run(self._embed(zero[0]), zero, WithinImage(zero == 0, zero[None] == 0))
 
     def _prompts(self, features: Features) -> Prompts:
         (vectors, mask), layout = features[INPUTS], features[LAYOUT].vectors
@@ -115,17 +113,9 @@ class FastPath(nn.Module):
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.language_model.get_input_embeddings()(tokens)
 
-    def _run(self, embedded: Tensor, positions: Tensor, sees: Tensor, cache: Any) -> Tensor:
-        """`positions` is (N, L, axes), and `sees` (N, L, all places) says what each place attends to."""
-        position_ids = positions[..., 0] if positions.shape[2] == 1 else positions.permute(2, 0, 1)
+    def _run(self, embedded: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """(N, D), from (N, D) and (N, axes)."""
+        position_ids = positions.T if positions.shape[1] == 1 else positions.T[:, None]
         return self.language_model(
-            inputs_embeds=embedded,
-            position_ids=position_ids,
-            attention_mask=sees[:, None],
-            cache=cache,
-            use_cache=cache is not None,
-        ).last_hidden_state
-
-
-def _causal(length: int, device: torch.device) -> Tensor:
-    return torch.ones(length, length, dtype=torch.bool, device=device).tril()
+            inputs_embeds=embedded[None], position_ids=position_ids, use_cache=False, attention=attention
+        ).last_hidden_state[0]

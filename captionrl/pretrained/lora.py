@@ -3,7 +3,6 @@
 from typing import Any
 
 import peft
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,15 +10,14 @@ ADAPTER = "default"
 
 
 class FusedLoraLinear(peft.tuners.lora.Linear):
-    """Adds the scaled update inside its matrix product, which saves two passes over the output."""
+    """Adds the scaled update in place, inside its matrix product, which saves three passes over the output."""
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
         down: Any = self.lora_A[ADAPTER]
         up: Any = self.lora_B[ADAPTER]
         rows = x.flatten(0, -2)
-        result = torch.addmm(
-            self.base_layer(rows), F.linear(rows, down.weight), up.weight.T, alpha=self.scaling[ADAPTER]
-        )
+        result = self.base_layer(rows)
+        result.addmm_(F.linear(rows, down.weight), up.weight.T.to(result.dtype), alpha=self.scaling[ADAPTER])
         return result.unflatten(0, x.shape[:-1])
 
 

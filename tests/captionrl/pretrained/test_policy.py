@@ -11,7 +11,8 @@ from captionrl.features import Level
 from captionrl.policies import Distribution
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
-from captionrl.pretrained.cpu_attention import attention_by_head, grouped_attention
+from captionrl.pretrained.cpu_tower import LinearWithGelu, attention_by_head, speed_up_tower
+from captionrl.pretrained.tiny import tiny_model
 from tests.captionrl.pretrained.case import Case, trained
 from tests.captionrl.pretrained.families import FAMILIES, save
 
@@ -116,18 +117,38 @@ def test_the_towers_attention_is_the_usual_one():
     assert_close(attended.float(), expected.transpose(1, 2), atol=0.03, rtol=0.03)
 
 
-def test_grouped_attention_is_the_fused_kernels():
-    query, key, value = (
-        torch.randn(2, heads, length, 8).bfloat16().requires_grad_() for heads, length in ((6, 5), (2, 7), (2, 7))
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_the_faster_tower_gives_the_same_vectors(with_gradient):
+    model = tiny_model().eval()
+    tower = model.get_encoder("image")
+    pixels = torch.randn(2, 3, tower.config.image_size, tower.config.image_size)
+    with torch.set_grad_enabled(with_gradient):
+        expected = tower(pixels)[0]
+        speed_up_tower(model)
+        assert any(isinstance(module, LinearWithGelu) for module in tower.modules())
+        assert_close(tower(pixels)[0], expected, atol=1e-5, rtol=1e-5)
+
+
+def test_bf16_gives_nearly_the_scores_and_gradients_of_fp32(case, monkeypatch):
+    exact = case.policy()
+    monkeypatch.setattr(pretrained, "fastest_dtype", lambda: torch.bfloat16)
+    rounded = case.policy()
+    rounded.load_state_dict(exact.state_dict())
+    tokens, scores = rounded.sample(case.features, 3, 5)
+    expected = exact.score(case.features, tokens)
+    assert (scores - expected).norm() < 0.02 * expected.norm()
+    ours, theirs = (
+        torch.cat([part.flatten() for part in torch.autograd.grad(values.sum(), trained(owner))])
+        for values, owner in ((scores, rounded), (expected, exact))
     )
-    mask, direction = torch.ones(2, 1, 5, 7, dtype=torch.bool).tril(2), torch.randn(2, 5, 6, 8)
-    ours, _ = grouped_attention(None, query, key, value, mask, scaling=0.25)
-    theirs = torch.nn.functional.scaled_dot_product_attention(
-        query.float(), key.float(), value.float(), mask, scale=0.25, enable_gqa=True
-    ).transpose(1, 2)
-    assert_close(ours.float(), theirs, atol=0.03, rtol=0.03)
-    gradients = [torch.autograd.grad((each * direction).sum(), (query, key, value)) for each in (ours, theirs)]
-    assert_close(*gradients, atol=0.05, rtol=0.05)
+    assert (ours - theirs).norm() < 0.1 * theirs.norm()
+
+
+def test_captions_of_one_token_are_scored_by_the_prompt_alone(case):
+    policy = case.policy()
+    tokens, scores = policy.sample(case.features, 2, 1)
+    assert_close(scores, policy.score(case.features, tokens))
+    assert_close(scores, policy.score(case.features, tokens.repeat(1, 1, 2))[..., :1])
 
 
 @pytest.mark.parametrize("length_penalty", [0.0, 0.6, 1.5])
