@@ -18,6 +18,7 @@ from datamodules.batch import Batch
 from lightning_modules.callbacks.averaging import WeightAveraging
 from lightning_modules.restoring import load_stage
 
+BEST, LAST = "best", "last"  # which of its validated models a stage keeps
 SCHEDULES = {"constant": lambda _: 1.0, "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2}
 
 
@@ -41,8 +42,11 @@ class ModuleSettings:
     seed: int = 0
     optimiser: OptimiserSettings = field(default_factory=OptimiserSettings)
     weight_averaging: float = 0.0  # the decay of a moving average of the weights, which the stage keeps
+    keep: str = BEST
 
     def __post_init__(self) -> None:
+        if self.keep not in (BEST, LAST):
+            raise unknown("keep", self.keep, (BEST, LAST))
         require_range(self, "weight_averaging", low=0, high=0.99999)
         require_range(self, "seed", low=0, high=2**32 - 1)
 

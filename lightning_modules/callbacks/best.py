@@ -1,4 +1,4 @@
-"""Keeps the model with the best validation score: of equals, the one that trained longest."""
+"""Keeps the model with the best validation score: of equals, the one that trained longest. Or simply the last."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 from captionrl.metrics.scores import LOWER_IS_BETTER
 from captionrl.runtime.files import atomic_write
-from lightning_modules.base import StageModule
+from lightning_modules.base import LAST, StageModule
 from lightning_modules.captioning import CaptioningModule
 
 EXAMPLES = 5
@@ -41,7 +41,8 @@ class BestModel(pl.Callback):
             return
         self.validated_step = trainer.global_step
         sign = -1 if module.monitor in LOWER_IS_BETTER else 1
-        if not self.best or sign * module.monitored_score >= sign * self._best_score(module):
+        takes_any = not self.best or module.settings.keep == LAST
+        if takes_any or sign * module.monitored_score >= sign * self._best_score(module):
             self.keep(trainer, module)
 
     def _best_score(self, module: StageModule) -> float:

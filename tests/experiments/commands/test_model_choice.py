@@ -1,8 +1,10 @@
 """Which of a stage's models is delivered."""
 
+import pytest
 import torch
 
 from captionrl.checkpoint import Checkpoint
+from captionrl.errors import UserError
 from experiments.training import launch
 from experiments.training.runner import train
 
@@ -23,6 +25,14 @@ def test_rl_that_does_harm_delivers_its_start_and_says_so(command, tiny, tmp_pat
     assert [stage["kept_start"] for stage in again.json["stages"]] == [False, True]
     notes = command("report", xe.folder.path, rl.folder.path, "--json", "-o", tmp_path / "report.html").json["notes"]
     assert sum("kept its starting model" in note for note in notes) == 1
+
+
+def test_keep_last_delivers_a_model_that_scores_less(tiny):
+    xe, rl = train("rl-scst", tiny | LEARNT | {"rl-scst.optimiser.lr": 0.3, "rl-scst.keep": "last"})
+    assert rl.result["step"] == rl.folder.steps_done() > 0 and not rl.result["kept_start"]
+    assert rl.result["val"]["CIDEr"] < xe.result["val"]["CIDEr"]
+    with pytest.raises(UserError, match="keep 'lats'"):
+        train("rl-scst", tiny | {"keep": "lats"})
 
 
 def test_a_stage_with_a_users_reward_chooses_by_that_reward(tiny, tmp_path):
