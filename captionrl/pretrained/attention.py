@@ -1,4 +1,4 @@
-"""The language model's attention, for tokens that come as one flat sequence, with no padding and no copy of a prompt.
+"""The language model's attention, for tokens that come as one flat sequence, with one copy of each prompt.
 
 Only attention needs to know which image and caption a token belongs to. So the library's layers run on the flat
 sequence, and hand their queries, keys and values to the `Attention` that came with the call.
@@ -29,6 +29,8 @@ type Cache = dict[nn.Module, KeysValues]  # by attention layer
 
 
 class Attention(ABC):
+    token_count: int  # N; the sequence may go on with rows that only round up its length
+
     @abstractmethod
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """(N, key heads, group, d) queries, which are scaled already, and (N, key heads, d) keys and values."""
@@ -44,9 +46,11 @@ def _attend(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, *, attention: Attention, **options: Any
 ) -> tuple[Tensor, None]:
     """(1, heads, N, d) to (1, N, heads, d). Heads that share their keys make a group, which is one product."""
-    queries, keys, values = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    count, length = attention.token_count, query.shape[2]
+    queries, keys, values = (each[0, :, :count].transpose(0, 1).to(value.dtype) for each in (query, key, value))
     queries = queries.unflatten(1, (keys.shape[1], -1)) * (options.get("scaling") or query.shape[3] ** -0.5)
-    return attention(layer, queries, keys, values).flatten(1, 2)[None], None
+    attended = attention(layer, queries, keys, values).flatten(1, 2)[None]
+    return attended if count == length else F.pad(attended, (0, 0, 0, 0, 0, length - count)), None
 
 
 class WithinImage(Attention):
@@ -56,7 +60,7 @@ class WithinImage(Attention):
         self, filled: Tensor, sees: Tensor, earlier: Cache | None = None, keep_in: Cache | None = None
     ) -> None:
         self.shape, self.places = filled.shape, filled.flatten().nonzero()[:, 0]
-        self.sees, self.earlier, self.keep_in = sees, earlier, keep_in
+        self.sees, self.earlier, self.keep_in, self.token_count = sees, earlier, keep_in, len(self.places)
         self._bias: Tensor | None = None
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -91,7 +95,7 @@ class NextToken(Attention):
 
     def __init__(self, rows: ActiveCaptions, prompts: Cache, prompt_mask: Tensor, captions: Cache) -> None:
         self.rows, self.prompts, self.earlier, self.images = rows, prompts, captions, len(prompt_mask)
-        self.is_padding = ~rows.of(prompt_mask)[:, None, None]
+        self.is_padding, self.token_count = ~rows.of(prompt_mask)[:, None, None], len(rows)
         self.captions: Cache = {}  # with this token
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

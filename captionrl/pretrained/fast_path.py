@@ -11,6 +11,7 @@ from captionrl.networks.rows import ActiveCaptions
 from captionrl.pretrained.attention import Attention, Cache, KeysValues, NextToken, WithinImage, take_over_attention
 from captionrl.pretrained.encoder import from_digits
 from captionrl.pretrained.prefix_tree import PrefixTree
+from captionrl.runtime.products import ColdLinear, pad_rows
 
 
 class Prompts(NamedTuple):
@@ -44,6 +45,9 @@ class FastPath(nn.Module):
         super().__init__()
         self.language_model, self.head = model.get_decoder(), model.get_output_embeddings()
         take_over_attention(self.language_model)
+        for module in self.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = ColdLinear
 
     def encode(self, features: Features) -> Memory:
         prompts = self._prompts(features)
@@ -115,7 +119,11 @@ class FastPath(nn.Module):
 
     def _run(self, embedded: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """(N, D), from (N, D) and (N, axes)."""
-        position_ids = positions.T if positions.shape[1] == 1 else positions.T[:, None]
+        padded = pad_rows(embedded)
+        by_axis = F.pad(positions.T, (0, len(padded) - len(embedded)))
         return self.language_model(
-            inputs_embeds=embedded[None], position_ids=position_ids, use_cache=False, attention=attention
-        ).last_hidden_state[0]
+            inputs_embeds=padded[None],
+            position_ids=by_axis if len(by_axis) == 1 else by_axis[:, None],
+            use_cache=False,
+            attention=attention,
+        ).last_hidden_state[0, : len(embedded)]

@@ -11,7 +11,7 @@ megabyte. Captions end at different steps, so rows are padded to one of a few co
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 FEW_ROWS, MANY_WEIGHTS = 256, 750_000
 OUTPUT_BLOCK, SUMMED_BLOCK = 128, 256  # rows of the weights
@@ -44,6 +44,23 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | No
     if blocked_rows < len(weight):
         torch.addmm(bias[blocked_rows:], inputs, weight[blocked_rows:].T, out=out[:, blocked_rows:])
     return out
+
+
+class ColdLinear(nn.Linear):
+    """A layer of a model that no cache holds, so that each decoding step reads even its small weights from memory."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_fp32 = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if torch.is_grad_enabled() or not is_fp32:
+            return super().forward(inputs)
+        rows, weight, bias = inputs.flatten(0, -2), self.weight, self.bias
+        if MKL_HAS_AVX512 and len(rows) in TRANSPOSED_ROWS:
+            result = (weight @ rows.T).T if bias is None else (weight @ rows.T).T + bias
+        elif _gains_from_blocks(rows, weight):
+            result = linear(rows, weight, rows.new_zeros(len(weight)) if bias is None else bias)
+        else:
+            return super().forward(inputs)
+        return result if inputs.ndim == 2 else result.unflatten(0, inputs.shape[:-1])
 
 
 def padded_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -29,6 +29,17 @@ def test_every_form_of_the_product_equals_torchs(monkeypatch, rows, words, avx51
     assert_close(head.probabilities(inputs, head.buffer(rows), ban=False), head(inputs).softmax(1))
 
 
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(2,), (9,), (1, 9), (FEW_ROWS + 1,)])
+def test_a_cold_layer_equals_torchs(monkeypatch, shape, bias, avx512):
+    monkeypatch.setattr(products, "MKL_HAS_AVX512", avx512)
+    monkeypatch.setattr(products, "MANY_WEIGHTS", 0)
+    layer, inputs = products.ColdLinear(6, 300, bias), torch.randn(*shape, 6)
+    with torch.no_grad():
+        assert_close(layer(inputs), torch.nn.functional.linear(inputs, layer.weight, layer.bias))
+
+
 def test_bf16_rows_are_padded_with_zeros_to_a_few_counts():
     padded = [products.pad_rows(torch.ones(rows, 1, dtype=torch.bfloat16)) for rows in range(1, 2049)]
     assert [int(rows.count_nonzero()) for rows in padded] == list(range(1, 2049))

@@ -8,11 +8,12 @@ from torch.testing import assert_close
 
 from captionrl.decoding import DecodeSettings, decode
 from captionrl.features import Level
-from captionrl.policies import Distribution
+from captionrl.policies import Distribution, Policy
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
 from captionrl.pretrained.cpu_tower import LinearWithGelu, attention_by_head, speed_up_tower
 from captionrl.pretrained.tiny import tiny_model
+from captionrl.runtime import products
 from tests.captionrl.pretrained.case import Case, trained
 from tests.captionrl.pretrained.families import FAMILIES, save
 
@@ -76,6 +77,17 @@ def test_greedy_captions_are_those_of_generate(case):
             inputs, options = case.prompter.processor(image, "a", return_tensors="pt"), {}
         generated = model.generate(**inputs, **options, max_new_tokens=7, suppress_tokens=tokenizer.banned)
         assert tokenizer.content(caption) == tokenizer.content(generated[0, prompt_length:].tolist())
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_steps_give_the_scores_of_one_pass(case, rank, avx512, monkeypatch):
+    monkeypatch.setattr(products, "MKL_HAS_AVX512", avx512)
+    policy = case.policy(rank)
+    policy.ban[policy.tokenizer.end_token] = 0.0 if case.prompter.is_blip else 3.0
+    with torch.no_grad():
+        tokens, by_steps = Policy.sample(policy, case.features, 4, 3)
+        assert_close(by_steps, policy.score(case.features, tokens), atol=1e-4, rtol=1e-4)
 
 
 def test_beams_in_a_batch_are_those_of_single_images(case):
