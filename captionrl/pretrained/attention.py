@@ -33,7 +33,7 @@ class Attention(ABC):
 
     @abstractmethod
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """(N, key heads, group, d) queries, which are scaled already, and (N, key heads, d) keys and values."""
+        """(N, heads, d) from such queries, which are scaled already, and (N, key heads, d) keys and values."""
 
 
 def take_over_attention(language_model: Any) -> None:
@@ -45,11 +45,10 @@ def take_over_attention(language_model: Any) -> None:
 def _attend(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, *, attention: Attention, **options: Any
 ) -> tuple[Tensor, None]:
-    """(1, heads, N, d) to (1, N, heads, d). Heads that share their keys make a group, which is one product."""
+    """(1, heads, N, d) to (1, N, heads, d)."""
     count, length = attention.token_count, query.shape[2]
     queries, keys, values = (each[0, :, :count].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-    queries = queries.unflatten(1, (keys.shape[1], -1)) * (options.get("scaling") or query.shape[3] ** -0.5)
-    attended = attention(layer, queries, keys, values).flatten(1, 2)[None]
+    attended = attention(layer, queries * (options.get("scaling") or query.shape[3] ** -0.5), keys, values)[None]
     return attended if count == length else F.pad(attended, (0, 0, 0, 0, 0, length - count)), None
 
 
@@ -61,7 +60,6 @@ class WithinImage(Attention):
     ) -> None:
         self.shape, self.places = filled.shape, filled.flatten().nonzero()[:, 0]
         self.sees, self.earlier, self.keep_in, self.token_count = sees, earlier, keep_in, len(self.places)
-        self._bias: Tensor | None = None
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         seen = KeysValues(self._in_table(keys), self._in_table(values))
@@ -69,29 +67,34 @@ class WithinImage(Attention):
             seen = self.keep_in[layer] = KeysValues(seen.keys.contiguous(), seen.values.contiguous())
         if self.earlier is not None:
             seen = self.earlier[layer].followed_by(seen)
-        if self._bias is None:  # the same for every layer
-            self._bias = torch.where(self.sees, 0.0, -torch.inf).to(values.dtype)
-            self._bias = self._bias.repeat_interleave(queries.shape[2], 1)[:, None]
-        attended = _softmax_attention(self._in_table(queries).flatten(2, 3), seen, self._bias)
-        table = attended.unflatten(2, (self.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        table = _masked_attention(self._in_table(queries), seen, self.sees[:, None]).transpose(1, 2).flatten(0, 1)
         return table if len(table) == len(self.places) else table.index_select(0, self.places)
 
     def _in_table(self, flat: Tensor) -> Tensor:
-        """(N, key heads, ...) to (B, key heads, L, ...)."""
+        """(N, heads, d) to (B, heads, L, d)."""
         if len(flat) < self.shape.numel():
             flat = flat.new_zeros(self.shape.numel(), *flat.shape[1:]).index_copy_(0, self.places, flat)
         return flat.unflatten(0, self.shape).transpose(1, 2)
 
 
-def _softmax_attention(queries: Tensor, seen: KeysValues, bias: Tensor) -> Tensor:
-    """In bf16 on a CPU as plain products, since there the fused kernel is no faster than in fp32."""
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and seen.keys.shape[2] ** 2 <= MOST_SCORES:
-        return (queries @ seen.keys.mT + bias).softmax(3) @ seen.values
-    return F.scaled_dot_product_attention(queries, *seen, bias, scale=1)
+def _masked_attention(queries: Tensor, seen: KeysValues, sees: Tensor) -> Tensor:
+    (rows, heads, length, width), (key_heads, places) = queries.shape, seen.keys.shape[1:3]
+    if not queries.is_cpu:  # with a mask, CUDA's fused kernels need keys for every head
+        keys, values = (each.repeat_interleave(heads // key_heads, 1) for each in seen)
+        return F.scaled_dot_product_attention(queries, keys, values, sees, scale=1)
+    if queries.dtype != torch.bfloat16 or length * places > MOST_SCORES:
+        return F.scaled_dot_product_attention(queries, *seen, sees, scale=1, enable_gqa=True)
+    # In bf16, the fused kernel is no faster than in fp32. Heads that share their keys are one product.
+    scores = (queries.reshape(rows, key_heads, -1, width) @ seen.keys.mT).view(rows, heads, length, places)
+    weights = (scores + torch.where(sees, 0.0, -torch.inf).to(scores.dtype)).softmax(3)
+    return (weights.view(rows, key_heads, -1, places) @ seen.values).view(rows, heads, length, -1)
 
 
 class NextToken(Attention):
-    """One token for each of `rows`. It sees its image's prompt, of which there is one copy, and its own caption."""
+    """One token for each of `rows`. It sees its image's prompt, of which there is one copy, and its own caption.
+
+    Both caches are in fp32, since bf16 would round large scores more coarsely than a fused kernel does.
+    """
 
     def __init__(self, rows: ActiveCaptions, prompts: Cache, prompt_mask: Tensor, captions: Cache) -> None:
         self.rows, self.prompts, self.earlier, self.images = rows, prompts, captions, len(prompt_mask)
@@ -99,12 +102,15 @@ class NextToken(Attention):
         self.captions: Cache = {}  # with this token
 
     def __call__(self, layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        prompt, own = self.prompts[layer], KeysValues(keys[:, :, None], values[:, :, None])
+        own = KeysValues(keys[:, :, None].float(), values[:, :, None].float())
         own = self.captions[layer] = self.earlier[layer].followed_by(own) if self.earlier else own
-        of_prompt = self._times_own_image(queries, prompt.keys.mT).masked_fill(self.is_padding, -torch.inf)
-        weights = torch.cat([of_prompt, queries @ own.keys.mT], 3).softmax(3)
-        on_prompt, on_own = weights.tensor_split([of_prompt.shape[3]], 3)
-        return self._times_own_image(on_prompt, prompt.values) + on_own @ own.values
+        prompt, grouped = self.prompts[layer], queries.float().unflatten(1, (keys.shape[1], -1))
+        with torch.autocast(queries.device.type, enabled=False):
+            of_prompt = self._times_own_image(grouped, prompt.keys.mT).masked_fill(self.is_padding, -torch.inf)
+            weights = torch.cat([of_prompt, grouped @ own.keys.mT], 3).softmax(3)
+            on_prompt, on_own = weights.tensor_split([of_prompt.shape[3]], 3)
+            attended = self._times_own_image(on_prompt, prompt.values) + on_own @ own.values
+        return attended.flatten(1, 2).to(values.dtype)
 
     def _times_own_image(self, per_row: Tensor, per_image: Tensor) -> Tensor:
         """(N, key heads, group, J) times (B, key heads, J, K). The rows go to their images."""

@@ -18,15 +18,17 @@ from torch import Tensor, nn
 
 from captionrl.encoders.spec import EncoderSpec
 from captionrl.errors import UserError
-from captionrl.features import INPUTS, LAYOUT, POOLED
+from captionrl.features import INPUTS, LAYOUT, POOLED, Level
 from captionrl.images.loading import load_image
+from captionrl.networks.rows import ActiveCaptions
 from captionrl.pretrained.cpu_tower import speed_up_tower
+from captionrl.pretrained.digits import to_digits
+from captionrl.pretrained.fast_path import FastPath
 from captionrl.pretrained.loading import fastest_dtype, load_model, load_processor, transformer_layers
 from captionrl.pretrained.prompts import Prompter, on_device
 from captionrl.runtime.progress import notice
 
 LONGEST_SIDE = 1024  # larger photos are scaled down first, unless image_size says otherwise
-DIGIT = 1024  # the store's half precision is exact up to 2,048, so a whole number is kept as two such digits
 PLAIN_ARGUMENTS = {"inputs_embeds", "attention_mask", "position_ids"}
 
 
@@ -72,7 +74,9 @@ class PretrainedEncoder(nn.Module):
             pixels, size = torch.from_numpy(np.array(image)).flatten(0, 1), torch.tensor([image.size])
             levels = {INPUTS: pixels, LAYOUT: to_digits(size), POOLED: self._pooled_by_tower(inputs)}
             return {name: values.to(self.model.device).half() for name, values in levels.items()}
-        arguments = self._language_arguments(inputs)
+        return self._embedded_levels(inputs, self._language_arguments(inputs))
+
+    def _embedded_levels(self, inputs: dict[str, Tensor], arguments: dict[str, Any]) -> dict[str, Tensor]:
         embedded, positions = arguments["inputs_embeds"][0], arguments.get("position_ids")
         if positions is None:
             positions = torch.arange(len(embedded), device=embedded.device)
@@ -115,17 +119,19 @@ class PretrainedEncoder(nn.Module):
             or not hasattr(model.config, "image_token_id")
         ):
             return False
-        hidden = model.get_decoder()(
-            inputs_embeds=arguments["inputs_embeds"], position_ids=arguments.get("position_ids")
-        )
-        ours, theirs = model.get_output_embeddings()(hidden[0])[0, -1].float(), model(**inputs).logits[0, -1].float()
-        return bool((ours - theirs).norm() <= 0.02 * theirs.norm())
+        expected, levels = model(**inputs).logits[0, -2:].float(), self._embedded_levels(inputs, arguments)
+        try:
+            found = self._last_logits_on_fast_path(levels, inputs["input_ids"][0, -1:]).float()
+            return bool((found - expected).norm() <= 0.02 * expected.norm())
+        except RuntimeError, TypeError, AttributeError:  # its layers do not work as the fast path assumes
+            return False
+        finally:
+            model.get_decoder().set_attn_implementation("sdpa")
 
-
-def to_digits(numbers: Tensor) -> Tensor:
-    return torch.cat([numbers // DIGIT, numbers % DIGIT], -1)
-
-
-def from_digits(digits: Tensor) -> Tensor:
-    high, low = digits.long().chunk(2, -1)
-    return high * DIGIT + low
+    def _last_logits_on_fast_path(self, levels: dict[str, Tensor], last_token: Tensor) -> Tensor:
+        """(2, V), before and after the prompt's last token, which is fed as a step. It is the second of two images."""
+        path, rows = FastPath(self.model), ActiveCaptions.every(2, 1, last_token.device)
+        memory = path.encode({name: Level(levels[name][:-1].expand(2, -1, -1)) for name in (INPUTS, LAYOUT)})
+        before, state = path.step(memory, rows, last_token.expand(2), path.start(memory, rows))
+        after, _ = path.step(memory, rows, last_token.expand(2), state)
+        return path.head(torch.stack([before[1], after[1]]))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from captionrl.features import INPUTS, LAYOUT, Features
 from captionrl.networks.rows import ActiveCaptions
 from captionrl.pretrained.attention import Attention, Cache, KeysValues, NextToken, WithinImage, take_over_attention
-from captionrl.pretrained.encoder import from_digits
+from captionrl.pretrained.digits import from_digits
 from captionrl.pretrained.prefix_tree import PrefixTree
 from captionrl.runtime.products import ColdLinear, pad_rows
 
@@ -35,7 +35,8 @@ class Memory(NamedTuple):
 
 
 class State(NamedTuple):
-    cache: Cache  # of each caption's own tokens
+    prompts: Cache  # in fp32, with a row for each image
+    captions: Cache  # with a row for each caption
     steps: int
 
 
@@ -57,21 +58,22 @@ class FastPath(nn.Module):
         return Memory(prompts, cache, hidden[mask.sum(1).cumsum(0) - 1])
 
     def start(self, memory: Memory, rows: ActiveCaptions) -> State:
-        return State({}, 0)
+        prompts = {layer: KeysValues(keys.float(), values.float()) for layer, (keys, values) in memory.cache.items()}
+        return State(prompts, {}, 0)
 
     def reorder(self, state: State, index: Tensor) -> State:
-        cache = {
+        captions = {
             layer: KeysValues(keys.index_select(0, index), values.index_select(0, index))
-            for layer, (keys, values) in state.cache.items()
+            for layer, (keys, values) in state.captions.items()
         }
-        return State(cache, state.steps)
+        return state._replace(captions=captions)
 
     def step(self, memory: Memory, rows: ActiveCaptions, tokens: Tensor, state: State) -> tuple[Tensor, State]:
         if state.steps == 0:
-            return rows.of(memory.first_output), State({}, 1)
-        attention = NextToken(rows, memory.cache, memory.prompts.mask, state.cache)
+            return rows.of(memory.first_output), state._replace(steps=1)
+        attention = NextToken(rows, state.prompts, memory.prompts.mask, state.captions)
         hidden = self._run(self._embed(tokens), memory.prompts.positions_after(rows.image, state.steps - 1), attention)
-        return hidden, State(attention.captions, state.steps + 1)
+        return hidden, State(state.prompts, attention.captions, state.steps + 1)
 
     def outputs(self, features: Features, captions: Tensor, real: Tensor, memory: Memory | None) -> Tensor:
         """The head's input for each real token of (B, R, T) captions, in the order of `captions[real]`.

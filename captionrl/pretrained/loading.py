@@ -66,6 +66,8 @@ def load_model(model: str, revision: str, dtype: torch.dtype) -> Any:
         loaded = transformers.AutoModelForImageTextToText.from_pretrained(
             model, dtype=dtype, **_pinned(model, revision)
         )
+    if any(getattr(each, "is_encoder_decoder", False) for each in (loaded.config, loaded.config.get_text_config())):
+        raise UserError(f"{model} has an encoder-decoder language model. Choose a decoder-only one, such as SmolVLM.")
     return loaded.requires_grad_(False).eval()
 
 

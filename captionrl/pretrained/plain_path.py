@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from captionrl.features import INPUTS, LAYOUT, Features
 from captionrl.networks.rows import ActiveCaptions
-from captionrl.pretrained.encoder import from_digits
+from captionrl.pretrained.digits import from_digits
 from captionrl.pretrained.prompts import Prompter, on_device
 
 type Inputs = dict[str, Tensor]

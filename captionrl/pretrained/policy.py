@@ -96,7 +96,7 @@ class PretrainedPolicy(Policy):
 
     def logits(self, output: Tensor, ban: bool = True) -> Tensor:
         with self._autocast():
-            logits = self.path.head(output).float().contiguous()
+            logits = self.path.head(output).float()
         return logits + self.ban if ban else logits
 
     def sample(

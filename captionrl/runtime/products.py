@@ -55,7 +55,7 @@ class ColdLinear(nn.Linear):
             return super().forward(inputs)
         rows, weight, bias = inputs.flatten(0, -2), self.weight, self.bias
         if MKL_HAS_AVX512 and len(rows) in TRANSPOSED_ROWS:
-            result = (weight @ rows.T).T if bias is None else (weight @ rows.T).T + bias
+            result = ((weight @ rows.T).T if bias is None else (weight @ rows.T).T + bias).contiguous()
         elif _gains_from_blocks(rows, weight):
             result = linear(rows, weight, rows.new_zeros(len(weight)) if bias is None else bias)
         else:

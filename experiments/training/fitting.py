@@ -20,7 +20,6 @@ from experiments.training.builder import Builder, own_decoder
 from experiments.training.folders import StageFolder
 from experiments.training.launch import lightning_parts, make_trainer
 from experiments.training.provenance import describe_start
-from lightning_modules.base import BEST
 from lightning_modules.callbacks.best import BestModel
 from lightning_modules.callbacks.collapse import CollapseWarning
 from lightning_modules.callbacks.curves import Curves
@@ -61,8 +60,7 @@ def fit(
                 group = builder.stage.row or origin["recipe"]
                 wandb_run.open(run_id, _run_name(builder.stage), name, group, module.checkpoint.config | code)
         try:
-            # Training may do harm, so its start is a candidate too.
-            if START_FROM in builder.inputs and config.keep == BEST and not resume:
+            if START_FROM in builder.inputs and not resume:  # training may do harm, so its start is a candidate too
                 trainer.validate(module, datamodule=datamodule, verbose=False)
             trainer.fit(module, datamodule=datamodule, ckpt_path=resume, weights_only=True)
             if best.validated_step != trainer.global_step:  # it stopped between validations

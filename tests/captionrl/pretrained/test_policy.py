@@ -3,17 +3,22 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from torch.testing import assert_close
 
 from captionrl.decoding import DecodeSettings, decode
-from captionrl.features import Level
+from captionrl.errors import UserError
+from captionrl.features import INPUTS, Level
 from captionrl.policies import Distribution, Policy
+from captionrl.pretrained import attention
 from captionrl.pretrained import encoder as encoding
 from captionrl.pretrained import policy as pretrained
 from captionrl.pretrained.cpu_tower import LinearWithGelu, attention_by_head, speed_up_tower
+from captionrl.pretrained.loading import current_revision, load_model
 from captionrl.pretrained.tiny import tiny_model
 from captionrl.runtime import products
+from captionrl.text.vocabulary import Vocabulary
 from tests.captionrl.pretrained.case import Case, trained
 from tests.captionrl.pretrained.families import FAMILIES, save
 
@@ -90,8 +95,10 @@ def test_steps_give_the_scores_of_one_pass(case, rank, avx512, monkeypatch):
         assert_close(by_steps, policy.score(case.features, tokens), atol=1e-4, rtol=1e-4)
 
 
-def test_beams_in_a_batch_are_those_of_single_images(case):
-    policy, settings = case.policy(), DecodeSettings(3, max_length=4)
+@pytest.mark.parametrize("risk_samples", [0, 3])
+def test_beams_in_a_batch_are_those_of_single_images(case, risk_samples):
+    policy, settings = case.policy(), DecodeSettings(3, max_length=4, risk_samples=risk_samples)
+    policy.tokenizer = policy.tokenizer.for_data(Vocabulary(["a"]))
     together = list(map(policy.tokenizer.content, decode(policy, case.features, settings).tolist()))
     for image, caption in enumerate(together):
         alone = {
@@ -120,6 +127,45 @@ def test_a_caption_keeps_its_case_its_script_and_any_name_of_a_control_token(cas
         tokens = tokenizer.encode(text)
         assert tokenizer.text(tokens) == text and not {*tokens} & {*tokenizer.banned, tokenizer.end_token}
         assert tokenizer.end_token != tokenizer.library.eos_token_id  # the chat template's
+
+
+@pytest.mark.parametrize("fault", [lambda queries: queries, lambda queries: queries.view(7)], ids=["wrong", "fails"])
+def test_a_model_that_the_fast_path_gets_wrong_takes_the_plain_one(fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(attention.NextToken, "__call__", lambda self, layer, queries, *_: fault(queries))
+    assert Case(save("llava", tmp_path), IMAGES).spec.fast is False
+
+
+def test_an_encoder_decoder_is_refused(tmp_path):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = {"model_type": "t5", "d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1, "vocab_size": 9}
+    config = transformers.Blip2Config(vision_config=tower, qformer_config=tower | {"vocab_size": 9}, text_config=text)
+    transformers.Blip2ForConditionalGeneration(config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="encoder-decoder"):
+        load_model(str(tmp_path), current_revision(str(tmp_path)), torch.float32)
+
+
+def test_a_prompt_runs_once_and_a_finished_caption_no_more(tmp_path):
+    case, fed = Case(save("smolvlm", tmp_path), IMAGES), []
+    policy = case.policy()
+    policy.ban[policy.tokenizer.end_token] = 3.0
+    policy.path.language_model.norm.register_forward_hook(lambda _, __, output: fed.append(output.shape[1]))
+    tokens = policy.sample(case.features, 4, 8).tokens
+    prompts, *steps, scored = fed
+    assert prompts == case.features[INPUTS].vectors.shape[:2].numel()
+    assert steps == (tokens[..., 1:] >= 0).sum((0, 1)).tolist() and steps[-1] < steps[0] and scored <= sum(steps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_captions_may_have_hundreds_of_tokens(dtype, tmp_path, monkeypatch):
+    case = Case(save("qwen", tmp_path), IMAGES[:2])
+    monkeypatch.setattr(pretrained, "fastest_dtype", lambda: dtype)
+    policy = case.policy()
+    policy.ban[policy.tokenizer.end_token] = -torch.inf
+    with torch.no_grad():
+        tokens, by_steps = Policy.sample(policy, case.features, 2, 200)
+    assert tokens.shape == (2, 2, 200)
+    tolerance = 1e-4 if dtype == torch.float32 else 0.02
+    assert (by_steps - policy.score(case.features, tokens)).norm() < tolerance * by_steps.norm()
 
 
 def test_the_towers_attention_is_the_usual_one():

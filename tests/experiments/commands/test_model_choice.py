@@ -30,7 +30,8 @@ def test_rl_that_does_harm_delivers_its_start_and_says_so(command, tiny, tmp_pat
 def test_keep_last_delivers_a_model_that_scores_less(tiny):
     xe, rl = train("rl-scst", tiny | LEARNT | {"rl-scst.optimiser.lr": 0.3, "rl-scst.keep": "last"})
     assert rl.result["step"] == rl.folder.steps_done() > 0 and not rl.result["kept_start"]
-    assert rl.result["val"]["CIDEr"] < xe.result["val"]["CIDEr"]
+    scores = [row["val/CIDEr"] for row in rl.folder.read_curves() if "val/CIDEr" in row]
+    assert rl.result["val"]["CIDEr"] == scores[-1] < scores[0] == xe.result["val"]["CIDEr"]
     with pytest.raises(UserError, match="keep 'lats'"):
         train("rl-scst", tiny | {"keep": "lats"})
 
