@@ -135,6 +135,14 @@ def test_a_model_that_the_fast_path_gets_wrong_takes_the_plain_one(fault, tmp_pa
     assert Case(save("llava", tmp_path), IMAGES).spec.fast is False
 
 
+def test_rounding_in_bf16_does_not_cost_the_fast_path(tmp_path, monkeypatch):
+    exact = encoding.PretrainedEncoder._last_logits_on_fast_path
+    monkeypatch.setattr(encoding.PretrainedEncoder, "_last_logits_on_fast_path", lambda *given: exact(*given) * 1.04)
+    assert not Case(save("smolvlm", tmp_path), IMAGES).spec.fast
+    monkeypatch.setattr(encoding, "fastest_dtype", lambda: torch.bfloat16)
+    assert Case(tmp_path, IMAGES).spec.fast
+
+
 def test_an_encoder_decoder_is_refused(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text = {"model_type": "t5", "d_model": 8, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 1, "vocab_size": 9}
