@@ -40,6 +40,7 @@ from experiments.evaluation.inference import ModelKeys
 from experiments.evaluation.reward_scores import reward_metrics
 from experiments.training.folders import StageFolder, captions_path
 from experiments.training.launch import launch, make_trainer, rank_shard
+from lightning_modules.callbacks.progress import EvaluationProgress
 from lightning_modules.captioning import CaptioningModule, CaptioningSettings
 from rewards.as_metrics import split_off_rewards
 
@@ -86,7 +87,8 @@ def evaluate(run: Path, overrides: Mapping[str, Any]) -> dict[str, float]:
     metrics = parse_metrics([*of_text, *of_clip], with_images=True, options=keys.metrics_options)
     module = CaptioningModule(model, CaptioningSettings(seed=keys.seed))
     module.caption_scores, module.decodes_in_full_precision = CaptionScores(text_metrics(metrics)), False
-    trainer, fabric = make_trainer(keys.trainer), launch(keys.trainer)
+    progress = [EvaluationProgress()] if keys.trainer.get("enable_progress_bar", True) else []
+    trainer, fabric = make_trainer(keys.trainer, progress), launch(keys.trainer)
 
     settings = data_settings(model.config, vars(keys) | {"encoder_weights": model.encoder.weights}, run)
     data, split = PreparedData(settings, keys.split), "test" if keys.split == ALL else keys.split

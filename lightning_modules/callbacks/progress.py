@@ -1,4 +1,4 @@
-"""Shows how far a stage has come."""
+"""Shows how far a stage or an evaluation has come."""
 
 import math
 from collections.abc import Generator
@@ -32,3 +32,25 @@ class StageProgress(pl.Callback):
 
     def on_exception(self, *_: Any) -> None:
         self.on_train_end()
+
+
+class EvaluationProgress(pl.Callback):
+    def __init__(self) -> None:
+        self.batches: Generator[int] | None = None
+
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.is_global_zero:
+            total = int(sum(trainer.num_val_batches))
+            self.batches = (batch for batch in track(range(total), "Captioning batches", total))
+            next(self.batches, None)
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self.batches:
+            next(self.batches, None)
+
+    def on_validation_end(self, *_: Any) -> None:
+        if self.batches:
+            self.batches.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.on_validation_end()

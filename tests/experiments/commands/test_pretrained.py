@@ -51,6 +51,11 @@ def test_every_command_takes_it(run, command, tmp_path):
     assert "REN's weight" in command("explain", run.dir, paths[0]).out
 
 
+def test_evaluate_shows_its_progress_and_the_time_left(run, command, monkeypatch):
+    monkeypatch.setattr("captionrl.runtime.progress.SECONDS_BETWEEN_LOG_LINES", -1)
+    assert "Captioning batches: 1 of 1, 0 s left" in command("evaluate", run.dir).err
+
+
 def test_it_goes_on_with_other_data_but_not_with_another_prompt(run, tiny, tmp_path):
     for number in range(9):
         Image.new("RGB", (40, 20 + number), (25 * number, 0, 0)).save(tmp_path / f"{number}.png")
