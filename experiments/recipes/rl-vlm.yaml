@@ -9,8 +9,8 @@ baseline: leave-one-out
 sample_dropout: false
 beam_size: 3
 length_penalty: 0.6
-sampling: {temperature: 0.7}
-optimiser: {lr: 5.0e-5, schedule: cosine, warmup_steps: 5}
+sampling: {temperature: 0.4}
+optimiser: {lr: 1.0e-4, schedule: cosine, warmup_steps: 5}
 trainer: {max_epochs: 1, gradient_clip_val: 1.0}
 paper: {batch_size: 16, image_size: null}
 small: {batch_size: 8}
